@@ -1,0 +1,1 @@
+"""Recipes, plans, episodes, findings and the run folder. Nothing here imports torch."""

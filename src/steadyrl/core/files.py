@@ -1,0 +1,81 @@
+"""Writes that survive a kill or a full disk: a reader finds the old content or the new, never a part."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial"  # the suffix of anything half written or half removed; such a file is never read
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite becomes null."""
+    text = json.dumps(_finite(value), indent=indent, ensure_ascii=False, default=str)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _hidden(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.name}.{role}{PARTIAL}")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = _hidden(path, "new")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def link_atomically(path: Path, target: Path) -> None:
+    draft = _hidden(path, "new")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target.relative_to(path.parent), target_is_directory=True)
+    draft.replace(path)
+
+
+@contextmanager
+def folder_written_atomically(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the name `path` once the block has filled it."""
+    draft = _hidden(path, "new")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            sync(written)
+        remove_folder(path)
+        draft.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path.rename(_hidden(path, "old")))
+
+
+def remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(f".*{PARTIAL}"):
+        if leftover.is_dir() and not leftover.is_symlink():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()

@@ -1,0 +1,165 @@
+"""The only place where sizes are derived from a recipe."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.text import counted
+
+MAX_ROLLOUTS_PER_STEP = 1_000_000
+DEFAULT_BUDGET_FACTOR = 4  # dynamic sampling may try this many prompts for each one that it needs
+DAPO_BUFFER_SHARE = 0.2  # the paper's 4,096 of 20,480 tokens
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: int
+    prompts_per_step: int
+    group_size: int
+    rollouts_per_step: int
+    max_prompts_per_step: int  # above prompts_per_step only under dynamic sampling
+    updates_per_step: int
+    epochs_per_step: int
+    steps: int
+    steps_per_epoch: int
+    total_updates: int
+    warmup_updates: int
+    clip_low: float | None  # None where the objective has no clip range
+    clip_high: float | None
+    overlong_buffer_tokens: int
+    findings: tuple[Finding, ...]
+
+    def update_slices(self, rollouts: int) -> list[range]:
+        """Which of a step's rollouts each update learns from. Slices are contiguous, so groups mostly stay whole."""
+        return [
+            part
+            for updates in _even_parts(self.updates_per_step, self.epochs_per_step)
+            for part in _even_parts(rollouts, len(updates))
+            if part
+        ]
+
+
+def _even_parts(total: int, parts: int) -> list[range]:
+    return [range(total * index // parts, total * (index + 1) // parts) for index in range(parts)]
+
+
+def make_plan(recipe: Recipe, tasks: int) -> Plan:
+    algorithm, batch = recipe.algorithm, recipe.batch
+    prompts = min(batch.prompts_per_step, tasks)
+    rollouts = prompts * batch.group_size
+    updates = batch.updates_per_step or batch.epochs_per_step
+    _refuse_impossible(recipe, rollouts, updates)
+    steps = recipe.run.steps or math.ceil(Fraction(str(recipe.run.epochs)) * tasks / prompts)
+    epochs_per_step = max(batch.epochs_per_step, math.ceil(updates / rollouts))
+    budget = batch.max_prompts_per_step or DEFAULT_BUDGET_FACTOR * prompts
+    buffer_tokens = algorithm.overlong_buffer_tokens or round(DAPO_BUFFER_SHARE * recipe.sampling.max_new_tokens)
+    clips = algorithm.clipping in ("hard", "weight")
+    return Plan(
+        tasks=tasks,
+        prompts_per_step=prompts,
+        group_size=batch.group_size,
+        rollouts_per_step=rollouts,
+        max_prompts_per_step=budget if algorithm.dynamic_sampling else prompts,
+        updates_per_step=updates,
+        epochs_per_step=epochs_per_step,
+        steps=steps,
+        steps_per_epoch=math.ceil(tasks / prompts),
+        total_updates=steps * updates,
+        warmup_updates=recipe.optimizer.warmup_steps * updates,
+        clip_low=algorithm.clip_low if clips else None,
+        clip_high=algorithm.clip_high if clips else None,
+        overlong_buffer_tokens=max(1, buffer_tokens) if algorithm.overlong_penalty else 0,
+        findings=tuple(_surprises(recipe, tasks, rollouts, steps, epochs_per_step)),
+    )
+
+
+def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
+    algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
+    budget = batch.max_prompts_per_step
+    rules = [
+        (
+            batch.group_size == 1 and algorithm.compares_within_groups,
+            "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned. "
+            "Set it to 2 or more, or use the reinforce++ or remax preset.",
+        ),
+        (
+            rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling),
+            "A step holds 1 rollout, which has nothing to be compared with. Raise batch.group_size.",
+        ),
+        (
+            rollouts > MAX_ROLLOUTS_PER_STEP,
+            f"A step would hold {rollouts:,} rollouts, over the limit of {MAX_ROLLOUTS_PER_STEP:,}. "
+            "Lower batch.prompts_per_step or batch.group_size.",
+        ),
+        (
+            updates < batch.epochs_per_step,
+            f"batch.updates_per_step is {updates}, but batch.epochs_per_step is {batch.epochs_per_step} and each epoch "
+            f"needs an update. Set updates_per_step to {batch.epochs_per_step} or more; it counts all of them.",
+        ),
+        (
+            sampling.temperature == 0 or sampling.top_k == 1,
+            f"sampling.{'top_k is 1' if sampling.temperature else 'temperature is 0'}, so every rollout of a group "
+            "would be the same. Raise it; for greedy evaluation set eval.temperature.",
+        ),
+        (
+            budget is not None and not algorithm.dynamic_sampling,
+            "batch.max_prompts_per_step is the budget of dynamic sampling, which is off. "
+            "Set algorithm.dynamic_sampling: true, or remove it.",
+        ),
+        (
+            budget is not None and budget * batch.group_size < rollouts,
+            f"batch.max_prompts_per_step is {budget}, below batch.prompts_per_step. Raise it.",
+        ),
+        (
+            (algorithm.overlong_buffer_tokens or 0) > sampling.max_new_tokens,
+            f"algorithm.overlong_buffer_tokens is {algorithm.overlong_buffer_tokens}, above "
+            f"sampling.max_new_tokens ({sampling.max_new_tokens}). Lower it.",
+        ),
+    ]
+    if problems := [message for broken, message in rules if broken]:
+        raise InputError("\n".join(problems))
+
+
+def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per_step: int) -> list[Finding]:
+    algorithm, batch = recipe.algorithm, recipe.batch
+    rules = [
+        (
+            batch.prompts_per_step > tasks,
+            "small-dataset",
+            f"batch.prompts_per_step is {batch.prompts_per_step}, but the data holds {counted(tasks, 'task')}. "
+            f"Each step holds each task once: {counted(rollouts, 'rollout')}.",
+            f"Set batch.prompts_per_step to {tasks}, or add tasks.",
+        ),
+        (
+            epochs_per_step > batch.epochs_per_step,
+            "more-updates-than-rollouts",
+            f"batch.updates_per_step is {batch.updates_per_step} for {counted(rollouts, 'rollout')}, "
+            f"so each step passes over its rollouts {epochs_per_step} times.",
+            f"Lower it to {rollouts}, or set batch.epochs_per_step to {epochs_per_step}.",
+        ),
+        (
+            recipe.optimizer.warmup_steps > steps,
+            "warmup-outlasts-run",
+            f"optimizer.warmup_steps is {recipe.optimizer.warmup_steps} in a run of {counted(steps, 'step')}, "
+            "so optimizer.lr is never reached.",
+            "Shorten the warm-up.",
+        ),
+        (
+            algorithm.clipping == "hard" and 0.5 < algorithm.clip_low < 1 < algorithm.clip_high,
+            "absolute-clip-bounds",
+            f"algorithm.clip_low and clip_high are distances from 1, so the ratio may range from "
+            f"{1 - algorithm.clip_low:g} to {1 + algorithm.clip_high:g}.",
+            f"For {algorithm.clip_low:g} to {algorithm.clip_high:g}, set clip_low: {1 - algorithm.clip_low:g} "
+            f"and clip_high: {algorithm.clip_high - 1:g}.",
+        ),
+        (
+            algorithm.kl_coef > 0 and algorithm.kl_estimator == "k1" and not algorithm.kl_times_ratio,
+            "kl-without-pull",
+            "As a loss, the k1 estimator has a gradient of zero on average, so it will not hold the policy back.",
+            "Set algorithm.kl_times_ratio: true, or use k2 or k3.",
+        ),
+    ]
+    return [Finding(rule, "warning", message, fix) for applies, rule, message, fix in rules if applies]

@@ -1,0 +1,93 @@
+"""Turns pydantic's complaints into messages that give the place, the value and the fix."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.fields import Section
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.text import excerpt
+
+# Other trainers' names for our settings, which spelling alone would not find.
+_PEER_KEYS = {
+    "learning_rate": "optimizer.lr",
+    "num_generations": "batch.group_size",
+    "n": "batch.group_size",
+    "batch_size": "batch.prompts_per_step",
+    "rollout_batch_size": "batch.prompts_per_step",
+    "num_iterations": "batch.epochs_per_step",
+    "ppo_epochs": "batch.epochs_per_step",
+    "per_device_train_batch_size": "memory.update_micro_batch",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_response_length": "sampling.max_new_tokens",
+    "epsilon": "algorithm.clip_low",
+    "epsilon_high": "algorithm.clip_high",
+    "beta": "algorithm.kl_coef",
+    "max_steps": "run.steps",
+    "output_dir": "run.output",
+    "r": "model.lora.rank",
+}
+_EXAMPLES = {
+    "model": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
+    "data": "data: {train: tasks.jsonl}",
+    "rewards": "rewards: [rewards.py:score]",
+}
+
+
+def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of a recipe, sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from recipe_keys(kind, f"{prefix}{name}.")
+
+
+def explain(error: ValidationError, given: Mapping[str, Any], places: Mapping[str, str]) -> InputError:
+    """`places` says where each dotted key was set; its empty key names the recipe as a whole."""
+    lines = []
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        if _is_an_echo(problem, given):
+            continue
+        keys = (".".join(path[:length]) for length in range(len(path), -1, -1))
+        place = next((f"{places[key]}: " for key in keys if key in places), "")
+        lines.append(place + _describe(".".join(path), problem))
+    return InputError("\n".join(lines[:10]))
+
+
+def _is_an_echo(problem: ErrorDetails, given: Mapping[str, Any]) -> bool:
+    """Whether pydantic only repeats another complaint: an inherited value, or a list emptied of its bad items."""
+    if problem["loc"] == ("algorithm", "clip_high"):
+        return given["algorithm"].get("clip_high") is None
+    return problem["type"] == "too_short" and bool(problem["input"])
+
+
+def _describe(key: str, problem: ErrorDetails) -> str:
+    kind, value = problem["type"], problem["input"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"unknown key {key}. {_suggest(key)}"
+    if kind in ("missing", "too_short"):
+        example = _EXAMPLES.get(key.partition(".")[0])
+        return f"{key} is missing. Add it" + (f", as in `{example}`." if example else ".")
+    if kind == "model_type":
+        return f"{key} is {excerpt(value)}, but should hold `key: value` settings."
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not (reason := reason.removeprefix("Input ").removeprefix("String ")).startswith("should"):
+        return f"{key}: {reason}."
+    return f"{key} is {excerpt(value)}, but {reason}."
+
+
+def _suggest(key: str) -> str:
+    known = list(recipe_keys())
+    parent, _, leaf = ".".join(part for part in key.lower().split(".") if not part.isdecimal()).rpartition(".")
+    siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == parent}
+    anywhere = {name.rpartition(".")[2]: name for name in reversed(known)} | _PEER_KEYS
+    for names, cutoff in ((siblings, 0.85), (anywhere, 1.0), (siblings, 0.6), (anywhere, 0.75)):
+        if near := difflib.get_close_matches(leaf, names, n=1, cutoff=cutoff):
+            return f"Did you mean {names[near[0]]}?"
+    return f"The keys here are: {', '.join(siblings)}."

@@ -1,0 +1,61 @@
+"""What training, evaluation and verification hand back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    completion: str
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means are over tasks, so the standard error reflects the choice of tasks as well as the sampling."""
+
+    step: int | None  # None outside a training run
+    tasks: int
+    samples_per_task: int
+    reward: float | None
+    standard_error: float | None
+    pass_at: Mapping[int, float]
+    rewards: Mapping[str, float]
+    truncated_share: float
+    unscored: int
+    examples: tuple[Example, ...]
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        pass_at = {int(k): share for k, share in record["pass_at"].items()}
+        return cls(**{**record, "pass_at": pass_at, "examples": tuple(Example(**one) for one in record["examples"])})
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+    final: Path
+    steps: int
+    metrics: Mapping[str, float | None]  # of the last step
+    evaluations: tuple[Evaluation, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    difference: float
+    tolerance: float
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)

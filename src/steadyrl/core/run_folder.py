@@ -1,0 +1,133 @@
+"""A run's folder: its lock, its description and its logs. docs/runs.md describes the format."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.files import PARTIAL, remove_leftovers, sync, to_json, write_atomically
+
+FORMAT_VERSION = 1
+Log = Literal["metrics", "evaluations", "findings"]
+_LOGS: tuple[Log, ...] = ("metrics", "evaluations", "findings")
+_LOCK = ".lock"
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        version = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or remove {path.parent}.") from None
+    if version > newest_version:
+        raise InputError(f"{path} has format {version}, and this steadyrl reads up to {newest_version}. Upgrade it.")
+    return content
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.final = path / "final"
+        self.best = path / "best"
+        self._lock: int | None = None
+
+    @property
+    def holds_a_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def check(self, resume: bool) -> None:
+        """Refuse a folder that is in use or that holds anything to lose. Nothing is created."""
+        if self.path.is_file():
+            raise InputError(f"run.output is {self.path}, which is a file. Choose a folder.")
+        if (self.path / _LOCK).exists():
+            self._take_lock()
+        if self.holds_a_run:
+            if not resume:
+                raise InputError(
+                    f"{self.path} already exists. Add --resume to continue that run, or set another run.output."
+                )
+        elif any(entry.name != _LOCK and entry.suffix != PARTIAL for entry in self.path.glob("*")):
+            raise InputError(f"{self.path} already exists and holds other files. Set run.output to a new folder.")
+
+    def claim(self, resume: bool) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot create {self.path}: {error.strerror}. Set another run.output.") from None
+        self._take_lock()
+        self.check(resume)
+        for folder in (self.path, self.checkpoints):
+            remove_leftovers(folder)
+
+    def _take_lock(self) -> None:
+        """The system drops the lock when its process ends, so a killed run leaves none behind."""
+        if self._lock is not None:
+            return
+        descriptor = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise InputError(f"{self.path} is in use by another run. Stop it, or set another run.output.") from None
+        self._lock = descriptor
+
+    def release(self) -> None:
+        if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a child process has inherited it
+            os.close(self._lock)
+            self._lock = None
+
+    def read_description(self) -> dict[str, Any]:
+        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+
+    def describe(self, description: Mapping[str, Any], recipe_yaml: str) -> None:
+        """run.json goes first, since it is what marks the folder as a run's."""
+        write_atomically(self.path / "run.json", to_json({"format_version": FORMAT_VERSION, **description}, 2) + "\n")
+        write_atomically(self.path / "recipe.yaml", recipe_yaml)
+
+    def _log_path(self, log: Log) -> Path:
+        return self.path / f"{log}.jsonl"
+
+    def append(self, log: Log, record: Mapping[str, Any]) -> None:
+        with self._log_path(log).open("a", encoding="utf-8") as file:
+            file.write(to_json(dict(record)) + "\n")
+
+    def read(self, log: Log) -> Iterator[dict[str, Any]]:
+        return (record for record, _ in self._whole_lines(log))
+
+    def _whole_lines(self, log: Log) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each record with its size in bytes, up to a last line that a kill may have torn."""
+        if not self._log_path(log).exists():
+            return
+        with self._log_path(log).open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    if line.endswith(b"\n"):
+                        yield json.loads(line), len(line)
+                except ValueError:
+                    if file.read(1):
+                        raise InputError(f"{self._log_path(log)}:{number} is damaged. Remove that line.") from None
+
+    def write_episodes(self, kind: Literal["step", "eval"], step: int, records: Iterable[Mapping[str, Any]]) -> None:
+        if text := "".join(to_json(dict(record)) + "\n" for record in records):
+            (self.path / "episodes").mkdir(exist_ok=True)
+            (self.path / "episodes" / f"{kind}-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+
+    def sync_logs(self) -> None:
+        for path in filter(Path.exists, map(self._log_path, _LOGS)):
+            sync(path)
+
+    def rewind(self, step: int | None) -> None:
+        """Forget what was logged after `step`, or everything, because those steps are about to be run again."""
+        last = -1 if step is None else step
+        for log in _LOGS:
+            if self._log_path(log).exists():
+                size_bytes = sum(size for record, size in self._whole_lines(log) if record["step"] <= last)
+                os.truncate(self._log_path(log), size_bytes)
+        for path in self.path.glob("episodes/*-*.jsonl"):
+            if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > last:
+                path.unlink()

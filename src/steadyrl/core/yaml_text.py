@@ -1,0 +1,94 @@
+"""YAML as people mean it: `1e-6` is a number, `010` is ten, a repeated key is an error, and keys keep their line."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from steadyrl.core.errors import InputError
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")
+_FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))$")
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, less YAML 1.1's octal and base-60 numbers and its dates."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text `_Loader` would read as a number."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [entry for entry in entries if entry[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")]
+    for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+    _kind.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    lines: Mapping[str, int]  # dotted key -> 1-based line
+
+
+def parse_yaml(text: str, source: str) -> Document:
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return Document(None, {})
+        lines = _key_lines(root, source)
+        return Document(loader.construct_document(root), lines)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise _too_deep(source) from None
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _too_deep(source: str) -> InputError:
+    return InputError(f"{source} nests more than {MAX_DEPTH} levels deep. Flatten it, and check its aliases.")
+
+
+def _key_lines(root: yaml.Node, source: str) -> dict[str, int]:
+    """Walk the nodes before any value is built, so that an alias bomb or cycle is refused cheaply."""
+    lines: dict[str, int] = {}
+    pending: list[tuple[yaml.Node, tuple[str, ...]]] = [(root, ())]
+    seen = 0
+    while pending:
+        node, path = pending.pop()
+        if len(path) > MAX_DEPTH:
+            raise _too_deep(source)
+        if isinstance(node, yaml.SequenceNode):
+            children = [(str(index), item, item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            children = [(key.value if isinstance(key, yaml.ScalarNode) else "?", key, item) for key, item in node.value]
+        else:
+            continue
+        if (seen := seen + len(children)) > MAX_VALUES:
+            raise InputError(f"{source} expands to more than {MAX_VALUES:,} values. Check its aliases.")
+        names: dict[str, int] = {}
+        for name, marked, child in children:
+            dotted, line = ".".join((*path, name)), marked.start_mark.line + 1
+            if name in names and name != "<<":
+                raise InputError(f"{source}:{line}: {dotted} is already set on line {names[name]}. Keep one of them.")
+            names[name] = lines[dotted] = line
+            pending.append((child, (*path, name)))
+    return lines
