@@ -1,0 +1,1 @@
+"""Data, messages and rewards. Nothing here imports torch."""

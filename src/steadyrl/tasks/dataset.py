@@ -1,0 +1,80 @@
+"""A checked dataset. Rows wait in a temporary file, so memory is 8 bytes a row and later edits cannot reach a run."""
+
+import hashlib
+import json
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from steadyrl.core.episodes import Task
+from steadyrl.core.errors import InputError
+from steadyrl.core.recipe import Data
+from steadyrl.tasks.messages import TaskMaker
+from steadyrl.tasks.rows import MAX_ROW_DEPTH, Row
+from steadyrl.tasks.sources import read_rows
+
+
+class TaskSet:
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])
+        # Each column, with the place of the first row that has no value for it.
+        self.first_gaps: dict[str, str | None] = {}
+        digest = hashlib.sha256()
+        first_place = None
+        for task in tasks:
+            try:
+                size_bytes = self._file.write(pickle.dumps(task))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise InputError(f"{task.place}: a value cannot be stored ({error}). Use plain data.") from None
+            self._offsets.append(self._offsets[-1] + size_bytes)
+            digest.update(json.dumps([task.messages, task.columns], default=_digest, skipkeys=True).encode())
+            self._note_gaps(task, first_place)
+            first_place = first_place or task.place
+        self._file.flush()
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def _note_gaps(self, task: Task, first_place: str | None) -> None:
+        for column in task.columns:
+            self.first_gaps.setdefault(column, first_place)
+        for column, gap in self.first_gaps.items():
+            if gap is None and ((value := task.columns.get(column)) is None or (isinstance(value, str) and not value)):
+                self.first_gaps[column] = task.place
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, position: int) -> Task:
+        start, end = self._offsets[position], self._offsets[position + 1]
+        task: Task = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return task
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self[position] for position in range(len(self)))
+
+
+def load_tasks(source: str, data: Data, objects: Mapping[str, Any]) -> TaskSet:
+    """Read and check every row once."""
+    make_task = TaskMaker(data)
+    rows = read_rows(source, data, make_task.wanted_columns, objects)
+    if not (tasks := TaskSet(make_task(index, _shallow(row)) for index, row in enumerate(rows))):
+        raise InputError(f"{source} holds no rows. Add at least one task.")
+    return tasks
+
+
+def _shallow(row: Row) -> Row:
+    level: list[Any] = [row.values]
+    for _ in range(MAX_ROW_DEPTH):
+        items = (item for nest in level for item in (nest.values() if isinstance(nest, dict) else nest))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return row
+    raise InputError(f"{row.place}: nested over {MAX_ROW_DEPTH} levels deep. Flatten it.")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(pickle.dumps(value)).hexdigest()

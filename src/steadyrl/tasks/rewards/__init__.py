@@ -1,0 +1,1 @@
+"""Finding, calling and guarding reward functions."""

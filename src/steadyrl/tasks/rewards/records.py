@@ -1,0 +1,53 @@
+"""What passes between the trainer and a reward function, in either direction."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+class Reward(Protocol):
+    """A reward function, called as TRL calls it. It may also be async, or leave out what it does not use."""
+
+    def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> Sequence[float | None]: ...
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str | list[Mapping[str, Any]]
+    completion: str
+    completion_ids: tuple[int, ...]
+    truncated: bool
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    samples: tuple[Sample, ...]
+    steps_done: int = 0
+    total_steps: int = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None
+    parts: Mapping[str, float] = field(default_factory=dict)  # further numbers, logged but not trained on
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A call that gave no scores. `what` completes the sentence "The reward ..."."""
+
+    what: str
+    fix: str
+    sample_index: int | None = None
+    one_sample_can_cause: bool = True
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The columns that a function cannot do without. Each entry lists alternatives."""
+
+    columns: tuple[tuple[str, ...], ...]
+    in_every_row: bool

@@ -1,0 +1,171 @@
+"""Scores groups of episodes with all of a recipe's rewards, and finds the sample behind a failure."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steadyrl.core.episodes import Episode, Group, Task
+from steadyrl.core.errors import InputError, RunError, did_you_mean
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import FROM_PYTHON, Recipe, RewardSpec
+from steadyrl.core.seeds import derive_seed
+from steadyrl.core.text import counted, excerpt, without_secrets
+from steadyrl.tasks.dataset import TaskSet
+from steadyrl.tasks.rewards.records import Call, Failure, Sample, Score
+from steadyrl.tasks.rewards.runners import Runner, start_runner
+from steadyrl.tasks.rows import folded
+
+# Unless a reward sets timeout_seconds, a call's deadline grows with the number of completions in it.
+BASE_TIMEOUT_SECONDS = 30.0
+TIMEOUT_SECONDS_PER_SAMPLE = 1.0
+
+
+@dataclass(frozen=True)
+class _Reward:
+    spec: RewardSpec
+    runner: Runner
+
+    def submit(self, call: Call) -> None:
+        default_seconds = BASE_TIMEOUT_SECONDS + TIMEOUT_SECONDS_PER_SAMPLE * len(call.samples)
+        self.runner.submit(call, self.spec.timeout_seconds or default_seconds)
+
+    def retry(self, call: Call, part: range) -> list[Score] | Failure:
+        self.submit(replace(call, samples=call.samples[part.start : part.stop]))
+        return self.runner.result()
+
+
+class Scorer:
+    def __init__(self, recipe: Recipe, objects: Mapping[str, Any], notify: Notify) -> None:
+        self._seed, self._notify = recipe.run.seed, notify
+        self._answer_column = folded(recipe.data.answer_column)
+        self._columns: dict[str, None] = {}
+        self._rewards: list[_Reward] = []
+        try:
+            for spec in recipe.rewards:
+                self._rewards.append(self._start(spec, objects))
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, spec: RewardSpec, objects: Mapping[str, Any]) -> _Reward:
+        try:
+            if spec.function.startswith(FROM_PYTHON) and spec.function not in objects:
+                raise InputError("it came from Python. Pass it again, or name it as file.py:function.")
+            return _Reward(spec, start_runner(spec, objects.get(spec.function), self._answer_column))
+        except InputError as error:
+            raise InputError(without_secrets(f"Reward {spec.name}: {error}")) from None
+
+    def close(self) -> None:
+        for reward in self._rewards:
+            reward.runner.close()
+
+    def admit(self, tasks: TaskSet, source: str) -> None:
+        """Check that these tasks have the columns that the rewards ask for."""
+        self._columns |= dict.fromkeys(tasks.first_gaps)
+        for reward in self._rewards:
+            for options in reward.runner.needs.columns:
+                if not (present := [name for name in options if name in tasks.first_gaps]):
+                    setting = "data.answer_column" if options[0] == self._answer_column else "the reward's args"
+                    raise InputError(
+                        f"Reward {reward.spec.name} needs {options[0]!r}, and {source} has no such column. "
+                        f"Add it, or set it in {setting}. {did_you_mean(options[0], tasks.first_gaps)}"
+                    )
+                if all(gaps := [tasks.first_gaps[name] for name in present]):
+                    message = f"{gaps[0]}: the row has no {present[0]!r}, which the reward {reward.spec.name} takes."
+                    if reward.runner.needs.in_every_row:
+                        raise InputError(f"{message} Fill it in, or remove the row.")
+                    self._notify(Finding("missing-value", "warning", message, "Fill it in, or handle None there."))
+
+    def score(self, groups: Sequence[Group], steps_done: int = 0, total_steps: int = 1) -> list[Group]:
+        members = [(*group.episodes, group.greedy) if group.greedy else group.episodes for group in groups]
+        tasks = [group.task for group, episodes in zip(groups, members, strict=True) for _ in episodes]
+        samples = map(self._sample, tasks, (episode for episodes in members for episode in episodes))
+        call = Call(tuple(samples), steps_done, total_steps, derive_seed(self._seed, "reward", steps_done))
+        spans: list[range] = []
+        for episodes in members:
+            start = spans[-1].stop if spans else 0
+            spans.append(range(start, start + len(episodes)))
+
+        for reward in self._rewards:
+            reward.submit(call)
+        scores = [self._collect(reward, call, spans, tasks) for reward in self._rewards]
+
+        scored = []
+        for group, episodes, span in zip(groups, members, spans, strict=True):
+            done = self._combine(episodes, [column[span.start : span.stop] for column in scores])
+            scored.append(Group(group.task, done[: len(group.episodes)], done[-1] if group.greedy else None))
+        return scored
+
+    def _sample(self, task: Task, episode: Episode) -> Sample:
+        ids = tuple(token for turn in episode.turns for token in turn.sampled_ids)
+        return Sample(task.prompt, episode.text, ids, episode.truncated, self._columns | dict(task.columns))
+
+    def _collect(self, reward: _Reward, call: Call, spans: list[range], tasks: list[Task]) -> list[Score | Failure]:
+        first = reward.runner.result()
+        if not isinstance(first, Failure):
+            return list(first)
+        stops = reward.spec.on_error == "stop"
+        if not first.one_sample_can_cause or (stops and first.sample_index is not None):
+            raise RunError(_report(reward, first, call, tasks, first.sample_index))
+
+        # The call is made again group by group, then sample by sample in a group that fails.
+        scores: list[Score | Failure] = []
+        for span in spans:
+            result = reward.retry(call, span) if len(spans) > 1 else first
+            if not isinstance(result, Failure):
+                scores.extend(result)
+                continue
+            for index in span:
+                alone = reward.retry(call, range(index, index + 1))
+                if stops and isinstance(alone, Failure):
+                    raise RunError(_report(reward, alone, call, tasks, index))
+                scores.append(alone if isinstance(alone, Failure) else alone[0])
+        if stops:
+            raise RunError(_report(reward, first, call, tasks, None))
+
+        failed = [(index, score) for index, score in enumerate(scores) if isinstance(score, Failure)]
+        index_at_fault, failure = failed[0] if failed else (None, first)
+        left_out = f"It was tried again, and {counted(len(failed), 'rollout')} had to be left out"
+        message = _report(reward, replace(failure, fix=left_out), call, tasks, index_at_fault)
+        self._notify(Finding("reward-failed", "warning", message))
+        return scores
+
+    def _combine(self, episodes: Sequence[Episode], by_reward: list[list[Score | Failure]]) -> tuple[Episode, ...]:
+        """A reward that gives None for a whole group does not apply to that task, and the others make the total.
+
+        Any other None leaves its rollout unscored: counting it as 0 would rank that rollout against its group.
+        """
+        applies = [any(isinstance(score, Failure) or score.value is not None for score in row) for row in by_reward]
+        combined = []
+        for index, episode in enumerate(episodes):
+            named: dict[str, float | None] = {}
+            notes: dict[str, str] = {}
+            terms: list[float] = []
+            for reward, scores, counts in zip(self._rewards, by_reward, applies, strict=True):
+                name, score = reward.spec.name, scores[index]
+                if isinstance(score, Failure):
+                    score = Score(None, notes={"error": score.what})
+                named |= {name: score.value} | {f"{name}/{key}": value for key, value in score.parts.items()}
+                notes |= {f"{name}/{key}": without_secrets(value) for key, value in score.notes.items()}
+                if counts and reward.spec.weight:
+                    terms.append(math.nan if score.value is None else reward.spec.weight * score.value)
+            total = sum(terms) if terms else math.nan
+            combined.append(
+                replace(episode, reward=total if math.isfinite(total) else None, rewards=named, notes=notes)
+            )
+        return tuple(combined)
+
+
+def _report(reward: _Reward, failure: Failure, call: Call, tasks: list[Task], index: int | None) -> str:
+    if index is not None:
+        task = tasks[index]
+        where = (
+            f"\n  task:       {task.place}, {excerpt(task.messages[-1]['content'], 120)}"
+            f"\n  completion: {excerpt(call.samples[index].completion, 300)}\n"
+        )
+    elif failure.one_sample_can_cause:
+        where = f", on a batch that starts with {tasks[0].place}. No single sample fails alone. "
+    else:
+        where = ". "
+    return without_secrets(f"Reward {reward.spec.name} {failure.what}{where}{failure.fix}.")

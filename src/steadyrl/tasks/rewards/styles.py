@@ -1,0 +1,218 @@
+"""Calls a reward function in the way that its signature asks for: TRL's, EasyR1's, verl's, or one sample at a time."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from steadyrl.core.errors import InputError, did_you_mean
+from steadyrl.core.text import counted, excerpt
+from steadyrl.tasks.rewards.lookup import describe_exception
+from steadyrl.tasks.rewards.records import Call, Failure, Needs, Sample, Score
+
+_VERL_TEXT = ("solution_str", "predict_str", "model_output")
+_VERL_BATCH = {
+    "data_sources": "data_source",
+    "solution_strs": "solution_str",
+    "ground_truths": "ground_truth",
+    "extra_infos": "extra_info",
+}
+_SUPPLIED = {
+    "trl": ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
+    "single": ("prompt", "completion", "completion_ids", "truncated"),
+    "verl": (*_VERL_TEXT, "data_source", "extra_info"),
+    "verl-batch": ("solution_strs", "data_sources", "extra_infos"),
+}
+
+
+class RewardFunction:
+    def __init__(self, function: Callable[..., Any], args: Mapping[str, Any], answer_column: str) -> None:
+        self._function, self._args, self._answer_column = function, dict(args), answer_column
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = [p.name for p in named]
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if not self._takes_any and (unknown := next((key for key in args if key not in self._names), None)):
+            raise InputError(f"args.{unknown} is not one of its parameters. {did_you_mean(unknown, self._names)}")
+        self._style = _style(function, self._names)
+        self.needs = self._needs([p.name for p in named if p.default is p.empty and p.name not in args])
+
+    def _needs(self, required: list[str]) -> Needs:
+        truth = (self._answer_column, "reward_model", "ground_truth")
+        if self._style.startswith("easyr1"):
+            if len(required) > 1:
+                raise InputError(f"it needs a value for {required[1]}. Give it under the reward's args.")
+            return Needs((truth,), in_every_row=True)
+        aliases: dict[str, tuple[str, ...]] = {"answer": (self._answer_column,)}
+        if self._style.startswith("verl"):
+            aliases = {"ground_truth": truth, "ground_truths": truth}
+        columns = tuple(aliases.get(name, (name,)) for name in required if name not in _SUPPLIED[self._style])
+        return Needs(columns, in_every_row=self._style != "trl")
+
+    def __call__(self, call: Call) -> list[Score] | Failure:
+        call = copy.deepcopy(call)  # a function may change what it is given
+        extras: list[dict[str, Any]] = [{} for _ in call.samples]
+        try:
+            results = self._results(call, extras)
+            if results is None or isinstance(results, str | Mapping) or not hasattr(results, "__iter__"):
+                return _wrong_shape(excerpt(results), call)
+            results = _awaited(list(results.tolist() if hasattr(results, "tolist") else results))
+        except (Exception, SystemExit) as error:
+            return Failure(f"raised {describe_exception(error)}", "Mend it, or set on_error: skip for this reward")
+        if len(results) != len(call.samples):
+            return _wrong_shape(counted(len(results), "value"), call)
+        scores = []
+        for index, (result, extra) in enumerate(zip(results, extras, strict=True)):
+            if (score := _score(result, extra)) is None:
+                return Failure(f"returned {excerpt(result)}", "Return a finite number, or None to leave it out", index)
+            scores.append(score)
+        return scores
+
+    def _results(self, call: Call, extras: list[dict[str, Any]]) -> Any:
+        samples = call.samples
+        match self._style:
+            case "single":
+                return [self._invoke(self._single_arguments(sample)) for sample in samples]
+            case "verl":
+                return [self._invoke(self._verl_arguments(sample)) for sample in samples]
+            case "easyr1-single":
+                return [self._function(self._easyr1_input(sample), **self._args) for sample in samples]
+            case "easyr1":
+                result = self._function([self._easyr1_input(sample) for sample in samples], **self._args)
+            case "verl-batch":
+                rows = [self._verl_arguments(sample) for sample in samples]
+                result = self._invoke({many: [row[one] for row in rows] for many, one in _VERL_BATCH.items()})
+            case _:
+                result = self._invoke(self._trl_arguments(call, extras))
+        return _awaited([result])[0]
+
+    def _invoke(self, offered: Mapping[str, Any]) -> Any:
+        taken = {name: value for name, value in offered.items() if self._takes_any or name in self._names}
+        return self._function(**(taken | self._args))
+
+    def _columns(self, sample: Sample) -> dict[str, Any]:
+        answer = {"answer": sample.columns[self._answer_column]} if self._answer_column in sample.columns else {}
+        return dict(sample.columns) | answer
+
+    def _ground_truth(self, sample: Sample) -> Any:
+        nested = sample.columns.get("reward_model")
+        options = (
+            nested.get("ground_truth") if isinstance(nested, Mapping) else None,
+            sample.columns.get(self._answer_column),
+            sample.columns.get("ground_truth"),
+        )
+        return next((option for option in options if option is not None), None)
+
+    def _single_arguments(self, sample: Sample) -> dict[str, Any]:
+        own = (sample.prompt, sample.completion, list(sample.completion_ids), sample.truncated)
+        return self._columns(sample) | dict(zip(_SUPPLIED["single"], own, strict=True))
+
+    def _verl_arguments(self, sample: Sample) -> dict[str, Any]:
+        text_name = next((name for name in _VERL_TEXT if name in self._names), _VERL_TEXT[0])
+        return {name: value for name, value in sample.columns.items() if name in self._names} | {
+            "data_source": sample.columns.get("data_source"),
+            text_name: sample.completion,
+            "ground_truth": self._ground_truth(sample),
+            "extra_info": sample.columns.get("extra_info") or {},
+        }
+
+    def _easyr1_input(self, sample: Sample) -> dict[str, Any]:
+        truth = self._ground_truth(sample)
+        return {"response": sample.completion, "response_length": len(sample.completion_ids), "ground_truth": truth}
+
+    def _trl_arguments(self, call: Call, extras: list[dict[str, Any]]) -> dict[str, Any]:
+        def log_extra(name: str, values: Sequence[Any]) -> None:
+            for extra, value in zip(extras, values, strict=False):
+                extra[name] = value
+
+        rows = [self._columns(sample) for sample in call.samples]
+        return {name: [row[name] for row in rows] for name in rows[0] if name != "completion"} | {
+            "prompts": [sample.prompt for sample in call.samples],
+            "completions": [
+                sample.completion
+                if isinstance(sample.prompt, str)
+                else [{"role": "assistant", "content": sample.completion}]
+                for sample in call.samples
+            ],
+            "completion_ids": [list(sample.completion_ids) for sample in call.samples],
+            "trainer_state": SimpleNamespace(global_step=call.steps_done, max_steps=call.total_steps),
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: log_extra(name, [value] * len(extras)),
+        }
+
+
+def _style(function: Callable[..., Any], names: list[str]) -> str:
+    if not names or {"prompts", "completions"} & set(names):
+        return "trl"
+    if "solution_strs" in names:
+        return "verl-batch"
+    if set(_VERL_TEXT) & set(names):
+        return "verl"
+    if "completion" in names:
+        return "single"
+    declared = getattr(function, "__globals__", {}).get("REWARD_TYPE")
+    if names[0] == "reward_input" or declared == "sequential":
+        return "easyr1-single"
+    if names[0] == "reward_inputs" or declared == "batch" or getattr(function, "__name__", "") == "compute_score":
+        return "easyr1"
+    return "trl"
+
+
+def _wrong_shape(what: str, call: Call) -> Failure:
+    completions = counted(len(call.samples), "completion")
+    return Failure(f"returned {what} for {completions}", "Return a list with one value for each", None, False)
+
+
+def _score(result: Any, extra: Mapping[str, Any]) -> Score | None:
+    """None where the result is neither a usable number nor a way of saying "no score"."""
+    if isinstance(result, Mapping):
+        if (main := next((key for key in ("overall", "score") if key in result), None)) is None:
+            return None
+        result, extra = result[main], {**extra, **{key: value for key, value in result.items() if key != main}}
+    value = math.nan if result is None else _number(result)
+    if value is None or math.isinf(value):
+        return None
+    numbers = {str(key): _number(item) for key, item in extra.items()}
+    return Score(
+        None if math.isnan(value) else value,
+        parts={key: number for key, number in numbers.items() if number is not None and math.isfinite(number)},
+        notes={str(key): str(item) for key, item in extra.items() if numbers[str(key)] is None},
+    )
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole process, since HTTP clients bind to theirs, on a thread, since notebooks run their own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="steadyrl-rewards", daemon=True).start()
+    return loop
+
+
+def _awaited(values: list[Any]) -> list[Any]:
+    """The values, with any awaitables among them run concurrently."""
+    if not any(inspect.isawaitable(value) for value in values):
+        return values
+
+    async def resolve(value: Awaitable[Any] | Any) -> Any:
+        return await value if inspect.isawaitable(value) else value
+
+    async def resolve_all() -> list[Any]:
+        return await asyncio.gather(*map(resolve, values))
+
+    future = asyncio.run_coroutine_threadsafe(resolve_all(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()

@@ -1,0 +1,19 @@
+"""A row of data with the place that it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 64_000_000
+MAX_ROW_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    values: Mapping[str, Any]
+
+
+def folded(column: str) -> str:
+    """The spelling under which columns are matched, so that `Ground Truth` serves for `ground_truth`."""
+    return "_".join(column.lower().replace("-", " ").split())

@@ -1,0 +1,79 @@
+"""Streams rows from wherever a recipe points: a file, a folder, a hub dataset or a Python object."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import InputError, did_you_mean, first_line
+from steadyrl.core.recipe import FROM_PYTHON, Data
+from steadyrl.core.recipe_file import DATA_SUFFIXES
+from steadyrl.core.text import excerpt
+from steadyrl.tasks.json_rows import read_json
+from steadyrl.tasks.rows import Row
+from steadyrl.tasks.tables import read_table
+
+
+def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping[str, Any]) -> Iterator[Row]:
+    """`wanted` names the columns that make the prompt; `objects` holds what was handed over from Python."""
+    if source.startswith(FROM_PYTHON):
+        if source not in objects:
+            raise InputError("This recipe's rows came from Python. Pass them again, or point data.train at a file.")
+        return _numbered(objects[source], "data" + source.removeprefix(FROM_PYTHON).replace(":", "."))
+    path = Path(source)
+    if path.suffix.lower() in DATA_SUFFIXES and not path.is_dir():
+        return _read_file(path, data, wanted)
+    if path.is_file():
+        raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(DATA_SUFFIXES)}.")
+    return _numbered(_load_dataset(source, data.subset), source)
+
+
+def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]:
+    if not path.is_file():
+        raise InputError(f"The data file {path} does not exist. Paths in a recipe are relative to the recipe.")
+    match path.suffix.lower():
+        case ".csv" | ".tsv":
+            return read_table(path, wanted)
+        case ".parquet":
+            return _numbered(_parquet_rows(path), str(path))
+        case _:
+            return read_json(path, data.prompt_column)
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256):
+            yield from batch.to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)} Export it again.") from None
+
+
+def _load_dataset(source: str, subset: str | None) -> Iterable[Any]:
+    """`owner/name@split` from the hub, or a folder that the datasets library reads."""
+    import datasets
+
+    name, _, split = source.rpartition("@") if "@" in Path(source).name else (source, "", "")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"{name} is not a folder of data. A file's name ends in {', '.join(DATA_SUFFIXES)}.")
+    saved = any((Path(name) / file).is_file() for file in ("state.json", "dataset_dict.json"))
+    try:
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, split=split or "train")
+    except Exception as error:  # the library raises many kinds, all of which mean that this source cannot be had
+        raise InputError(
+            f"Cannot load the dataset {source}: {first_line(error)}\n"
+            "Give a data file, or a hub dataset as owner/name@split, with data.subset if it has several."
+        ) from None
+    if isinstance(loaded, Mapping):
+        if (split := split or "train") not in loaded:
+            raise InputError(f"{name} has no split called {split}. {did_you_mean(split, loaded)}")
+        loaded = loaded[split]
+    rows: Iterable[Any] = loaded
+    return rows
+
+
+def _numbered(rows: Iterable[Any], source: str) -> Iterator[Row]:
+    for number, values in enumerate(rows, start=1):
+        if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
+            raise InputError(f"{source} row {number}: a row should be a dict of columns, not {excerpt(values)}.")
+        yield Row(f"{source} row {number}", dict(values))

@@ -1,0 +1,78 @@
+"""CSV and TSV files as spreadsheets save them. Cells stay text, so that `007` is never read as 7."""
+
+import csv
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from steadyrl.core.errors import InputError, did_you_mean
+from steadyrl.core.text import counted, excerpt, open_text
+from steadyrl.tasks.rows import MAX_ROW_CHARACTERS, Row, folded
+
+MAX_LINES_ABOVE_HEADER = 50
+_SEPARATORS = (",", "\t", ";", "|")
+_NO_SEPARATOR = "\x1f"  # a table of one column: its commas are text
+
+
+def read_table(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """The header is the first line that names one of the `wanted` columns; whatever stands above it is a title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    with open_text(path) as file:
+        head = list(islice(file, MAX_LINES_ABOVE_HEADER + 1))
+        if not any(line.strip() for line in head):
+            return
+        header_line, separator, header = _find_header(path, head, wanted)
+        names = [folded(name) for name in header]
+        if repeated := next((name for name in names if name and names.count(name) > 1), None):
+            raise InputError(f"{path}:{header_line}: two columns are called {repeated!r}. Rename one of them.")
+
+        file.seek(0)
+        reader = csv.reader(islice(file, header_line, None), delimiter=separator, skipinitialspace=True, strict=True)
+        while True:
+            place = f"{path}:{header_line + reader.line_num + 1}"
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                raise InputError(f'{place}: {error}. Close each quote, and write a quote in a cell as "".') from None
+            if not any(cell.strip() for cell in cells) or [folded(cell) for cell in cells[: len(names)]] == names:
+                continue
+            if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"{place}: the row has {counted(len(cells), 'cell')} and the header has {len(header)}. "
+                    f"Fill in or remove the row, and quote any cell that holds {separator!r}."
+                )
+            yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+
+
+def _find_header(path: Path, head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    keys = {folded(name) for name in wanted}
+    splits = [
+        (number, separator, cells)
+        for number, line in enumerate(head, start=1)
+        for separator in _SEPARATORS
+        if (cells := _header_cells(line, separator))
+    ]
+    matches = [split for split in splits if keys & {folded(cell) for cell in split[2]}]
+    if not matches:
+        widest = max((cells for _, _, cells in splits[: 3 * len(_SEPARATORS)]), key=len, default=[])
+        hint = did_you_mean(min(wanted, default=""), [excerpt(cell, 40) for cell in widest])
+        raise InputError(
+            f"{path} has no header with a column called {' or '.join(map(repr, sorted(wanted)))}. "
+            f"Add one, or name the right column in data.prompt_column. {hint}"
+        )
+    number, separator, cells = matches[0]
+    if len(cells) == 1 and (wider := next((match for match in matches if len(match[2]) > 1), None)):
+        return wider  # the lone word was a title
+    return number, separator if len(cells) > 1 or separator in head[number - 1] else _NO_SEPARATOR, cells
+
+
+def _header_cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    except csv.Error:
+        return []
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
