@@ -1,0 +1,69 @@
+"""Hands a stock transformers model's attention over to a Layout, which knows which tokens may see which."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+NAME = "steadyrl"
+
+KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How one layer attends."""
+
+    scale: float
+    window_tokens: int | None  # the query's own token included
+    soft_cap: float | None
+    sinks: Tensor | None  # [heads]: a logit that takes part in the softmax and has no value
+
+
+class Layout(Protocol):
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+        """[batch, heads, tokens, width] in, and [batch, tokens, heads, width] out."""
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def attention_logits(query: Tensor, key: Tensor, rules: Rules) -> Tensor:
+    """Scaled and capped, in float32 or better: some models' logits are too large for bfloat16's eight bits."""
+    with torch.autocast(query.device.type, enabled=False):
+        if query.is_cuda and query.dtype == torch.bfloat16 and not torch.is_grad_enabled():
+            logits = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
+            logits = logits.unflatten(0, query.shape[:-2])
+        else:
+            logits = at_least_float32(query) @ at_least_float32(key).mT
+    if rules.soft_cap is None:
+        return logits * rules.scale
+    return torch.tanh(logits * (rules.scale / rules.soft_cap)) * rules.soft_cap
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
+) -> tuple[Tensor, None]:
+    if "layout" not in given:
+        raise ValueError("it does not pass arguments on to its attention")
+    if attention_mask is not None:
+        raise ValueError("it builds its own attention mask")
+    if "sliding_window" not in given and _slides(module):
+        raise ValueError("its sliding window is known only to its mask")
+    scale = query.shape[-1] ** -0.5 if given.get("scaling") is None else given["scaling"]
+    rules = Rules(scale, given.get("sliding_window") or None, given.get("softcap"), given.get("s_aux"))
+    layout: Layout = given["layout"]
+    # Under autocast, rotary embeddings leave queries and keys in float32.
+    return layout.attend(module, query.to(value.dtype), key.to(value.dtype), value, rules), None
+
+
+def _slides(module: nn.Module) -> bool:
+    settings = vars(module.config) if hasattr(module, "config") else {}
+    kinds = settings.get("layer_types") or ["sliding_attention"]
+    return bool(settings.get("sliding_window")) and "sliding_attention" in kinds
+
+
+AttentionInterface.register(NAME, _attention)

@@ -1,0 +1,110 @@
+"""Loads a recipe's model as a Policy: on its device, in its precision, with its adapter."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Notify
+from steadyrl.core.recipe import Model, Recipe
+from steadyrl.core.seeds import derive_seed
+from steadyrl.model.card import ModelCard, hub_arguments, loading
+from steadyrl.model.network import Network
+from steadyrl.model.policy import Policy
+from steadyrl.model.probe import choose_path
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def choose_device(spec: Model) -> torch.device:
+    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if spec.device == "auto":
+        usable = [kind for kind, count in available.items() if count and (kind, spec.dtype) != ("mps", "float64")]
+        return torch.device(usable[0])
+    device = torch.device(spec.device)
+    if (device.index or 0) >= available[device.type]:
+        raise InputError(f"model.device is {spec.device}, but torch finds no such device. Set it to auto or cpu.")
+    return device
+
+
+def choose_dtype(spec: Model, device: torch.device) -> torch.dtype:
+    if spec.dtype == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    dtype: torch.dtype = getattr(torch, spec.dtype)
+    return dtype
+
+
+def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
+    spec = recipe.model
+    device = choose_device(spec)
+    compute_dtype = choose_dtype(spec, device)
+    # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
+    master_dtype = torch.promote_types(compute_dtype, torch.float32)
+    text = card.config.get_text_config()
+    options: dict[str, Any] = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    with loading(f"the weights of {spec.name} on {device}"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            spec.name,
+            dtype=compute_dtype if spec.uses_adapter else master_dtype,
+            output_loading_info=True,
+            **options,
+            **hub_arguments(spec),
+        )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
+        adapter = _attach_adapter(model, recipe) if spec.uses_adapter else None
+        for weight in model.parameters():
+            # The copy also ends any reliance on the model's file, which transformers maps into memory.
+            dtype = master_dtype if weight.requires_grad else weight.dtype
+            weight.data = weight.data.to(device, dtype, copy=True)
+        model.to(device)
+    model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
+    if recipe.memory.gradient_checkpointing:
+        _checkpoint_layers(model)
+    network, stock_attention = Network(model, compute_dtype), model.config._attn_implementation
+    path = choose_path(network, recipe.memory.share_prefix and card.plain_reason is None, notify)
+    return Policy(network, path, adapter, stock_attention)
+
+
+def _attach_adapter(model: PreTrainedModel, recipe: Recipe) -> "PeftModel":
+    """Adapters are set into the model's own modules, so the paths run them without knowing."""
+    import peft
+
+    if (lora := recipe.model.lora) is not None:
+        targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        with loading("a new adapter (model.lora.targets)"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(recipe.run.seed, "adapter"))
+            return peft.PeftModelForCausalLM(model, config)
+    source = str(recipe.model.adapter)
+    if Path(source).is_absolute() and not (Path(source) / "adapter_config.json").is_file():
+        raise InputError(f"model.adapter is {source}, which holds no adapter_config.json. Give an adapter's folder.")
+    with loading(f"the adapter {source} (model.adapter)"):
+        adapter = peft.PeftModel.from_pretrained(model, source, is_trainable=True, torch_device="cpu")
+    if adapter.active_peft_config.is_prompt_learning:
+        raise InputError(f"model.adapter is {source}, which tunes a prompt. Give a LoRA adapter.")
+    return adapter
+
+
+def _checkpoint_layers(model: PreTrainedModel) -> None:
+    """transformers checkpoints only in training mode, which would bring dropout back."""
+
+    def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError("memory.gradient_checkpointing is true, but this model does not support it. Turn it off.")
+    for layer in layers:
+        layer.forward = functools.partial(checkpointed, layer.forward)

@@ -1,0 +1,35 @@
+"""The two things asked of a model's layers, whichever path runs them: scoring known tokens and extending rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from steadyrl.core.episodes import Prompt, Turn
+
+
+@dataclass(frozen=True)
+class Pass:
+    turns: list[int]  # positions among the turns that were asked for
+    hidden: Tensor  # [their sampled tokens, width]: the state from which each of those tokens is predicted
+
+
+class Decoder(Protocol):
+    hidden: Tensor  # [rows, width]: the state from which each row's next token is predicted
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Continue with these rows, in this order."""
+
+    def advance(self, tokens: Tensor) -> None:
+        """Append one token to each row."""
+
+
+class Path(Protocol):
+    shares_prefix: bool
+
+    def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
+        """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator."""
+
+    def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> Decoder:
+        """One row for each entry of `owners`, a position in `prompts`. A plain path takes a single prompt."""

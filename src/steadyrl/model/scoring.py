@@ -1,0 +1,59 @@
+"""Log-probs of sampled tokens under the distribution that the sampler drew from, a chunk of logits at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from steadyrl.core.episodes import Turn
+from steadyrl.model.network import Network
+
+CPU_LOGITS_PER_CHUNK = 2**24
+ACCELERATOR_LOGITS_PER_CHUNK = 2**27
+_EXCLUDED = -1e30  # finite, so that 0 * log 0 in the entropy is 0
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    logprobs: Tensor  # [tokens]
+    entropy: Tensor  # [tokens]; zeros unless it was asked for
+
+
+def score_tokens(
+    network: Network, hidden: Tensor, turns: Sequence[Turn], temperature: float, with_entropy: bool = False
+) -> TokenScores:
+    """No more than one chunk of logits exists at a time: the backward pass computes each again."""
+    ids = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=hidden.device)
+    choices = [count for turn in turns for count in turn.choices or ()]
+    logits_per_chunk = CPU_LOGITS_PER_CHUNK if hidden.is_cpu else ACCELERATOR_LOGITS_PER_CHUNK
+    size = max(1, logits_per_chunk // network.config.vocab_size)
+
+    def score(hidden: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        logits, targets = network.logits(hidden), ids[first : first + size, None]
+        if temperature != 1:
+            logits = logits / temperature
+        if choices:
+            logits, targets = _among_choices(logits, targets, choices[first : first + size]), torch.zeros_like(targets)
+        logprobs = logits.log_softmax(dim=-1)
+        chosen = logprobs.gather(1, targets)[:, 0]
+        return chosen, -(logprobs.exp() * logprobs).sum(dim=-1) if with_entropy else torch.zeros_like(chosen)
+
+    recompute = torch.is_grad_enabled() and len(ids) > size
+    chunks = [
+        checkpoint(score, part, index * size, use_reentrant=False) if recompute else score(part, index * size)
+        for index, part in enumerate(hidden.split(size))
+    ]
+    return TokenScores(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
+
+
+def _among_choices(logits: Tensor, targets: Tensor, choices: Sequence[int]) -> Tensor:
+    """Each sampled token's logit, followed by those of as many of the likeliest others as the sampler had left.
+
+    A count is enough to rebuild what top-k, top-p and min-p kept, and unlike a threshold it is not upset by rounding.
+    """
+    others = logits.scatter(1, targets, _EXCLUDED).topk(max(choices) - 1, dim=-1).values
+    ranks = torch.arange(1, max(choices), device=logits.device)
+    others = others.masked_fill(ranks >= torch.tensor(choices, device=logits.device)[:, None], _EXCLUDED)
+    return torch.cat([logits.gather(1, targets), others], dim=-1)

@@ -1,0 +1,141 @@
+"""The fast path: a prompt is computed once, however many completions follow it and however they are batched."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from steadyrl.core.episodes import Prompt, Turn
+from steadyrl.model.attention import KeysAndValues, Layout, at_least_float32
+from steadyrl.model.network import Network
+from steadyrl.model.packed import PackedLayout, Segment
+from steadyrl.model.path import Pass
+from steadyrl.model.shared_cache import SharedCache
+
+PREFILL_TOKENS_PER_PASS = 8192
+
+
+class SharedPath:
+    shares_prefix = True
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
+        bundles: dict[Prompt, list[int]] = {}
+        for position, turn in enumerate(turns):
+            bundles.setdefault(turn.prompt, []).append(position)
+        pack: list[list[int]] = []
+        packed_turns = 0
+        for bundle in bundles.values():
+            if len(bundle) > turns_per_pass:
+                yield from self._split_bundle(turns, bundle, turns_per_pass)
+                continue
+            if packed_turns + len(bundle) > turns_per_pass:
+                yield self._whole_bundles(turns, pack)
+                pack, packed_turns = [], 0
+            pack.append(bundle)
+            packed_turns += len(bundle)
+        if pack:
+            yield self._whole_bundles(turns, pack)
+
+    def _whole_bundles(self, turns: Sequence[Turn], bundles: list[list[int]]) -> Pass:
+        segments: list[Segment] = []
+        wanted: list[int] = []
+        end = 0
+        for bundle in bundles:
+            prompt, prompt_segment = turns[bundle[0]].prompt, len(segments)
+            segments.append(Segment(prompt.ids))
+            end = prompt_end = end + len(prompt.ids)
+            for position in bundle:
+                inputs = turns[position].sampled_ids[:-1]  # nothing is predicted from the last token
+                wanted += [prompt_end - 1, *range(end, end := end + len(inputs))]
+                if inputs:
+                    segments.append(Segment(inputs, len(prompt.ids), prompt_segment))
+        hidden = _run_packed(self._network, PackedLayout(segments))
+        return Pass([position for bundle in bundles for position in bundle], _rows(hidden, wanted))
+
+    def _split_bundle(self, turns: Sequence[Turn], bundle: list[int], turns_per_pass: int) -> Iterator[Pass]:
+        """Run the prompt alone, collect each pass's gradient at its keys and values, and send the sum back once."""
+        prompt = turns[bundle[0]].prompt
+        layout = PackedLayout([Segment(prompt.ids)], record=True)
+        last = _run_packed(self._network, layout)[-1:]
+        cuts: list[tuple[Tensor, Tensor]] = []
+
+        def cut(tensor: Tensor) -> Tensor:
+            cuts.append((tensor, at_least_float32(tensor.detach()).requires_grad_(tensor.requires_grad)))
+            return cuts[-1][1]
+
+        earlier = {layer: (cut(key), cut(value)) for layer, (key, value) in layout.recorded.items()}
+        last_cut = cut(last)
+        parts = math.ceil(len(bundle) / turns_per_pass)
+        for part in (bundle[offset::parts] for offset in range(parts)):
+            inputs = [turns[position].sampled_ids[:-1] for position in part]
+            hidden = last_cut.to(last.dtype)
+            if segments := [Segment(ids, len(prompt.ids)) for ids in inputs if ids]:
+                hidden = torch.cat([hidden, _run_packed(self._network, PackedLayout(segments, earlier))])
+            ends = accumulate(map(len, inputs))
+            wanted = [
+                at for ids, end in zip(inputs, ends, strict=True) for at in (0, *range(end - len(ids) + 1, end + 1))
+            ]
+            yield Pass(part, _rows(hidden, wanted))
+        if reached := [(tensor, leaf.grad.to(tensor.dtype)) for tensor, leaf in cuts if leaf.grad is not None]:
+            torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
+
+    def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> "SharedDecoder":
+        return SharedDecoder(self._network, prompts, owners)
+
+
+class SharedDecoder:
+    def __init__(self, network: Network, prompts: Sequence[Prompt], owners: Sequence[int]) -> None:
+        self._network = network
+        lengths = [len(prompt.ids) for prompt in prompts]
+        longest = max(lengths)
+        cache: KeysAndValues = {}
+        last_states = []
+        prompts_per_pass = max(1, PREFILL_TOKENS_PER_PASS // longest)
+        for first in range(0, len(prompts), prompts_per_pass):
+            part = slice(first, first + prompts_per_pass)
+            layout = PackedLayout([Segment(prompt.ids) for prompt in prompts[part]], record=True)
+            last_states.append(_rows(_run_packed(network, layout), [end - 1 for end in accumulate(lengths[part])]))
+            slots = [
+                (row, at) for row, size in enumerate(lengths[part], first) for at in range(longest - size, longest)
+            ]
+            rows, columns = torch.tensor(slots, device=network.device).unbind(1)
+            for layer, pair in layout.recorded.items():
+                if layer not in cache:
+                    key, value = (new.new_zeros(len(prompts), new.shape[1], longest, new.shape[3]) for new in pair)
+                    cache[layer] = key, value
+                for padded, packed in zip(cache[layer], pair, strict=True):
+                    padded[rows, :, columns] = packed[0].transpose(0, 1)
+        self._cache = SharedCache(cache, lengths, owners)
+        self._positions = torch.tensor([lengths[owner] for owner in owners], device=network.device)
+        self.hidden = _rows(torch.cat(last_states), owners)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._cache.keep(rows)
+        self._positions = _rows(self._positions, rows)
+
+    def advance(self, tokens: Tensor) -> None:
+        positions = self._positions + self._cache.own_tokens
+        self.hidden = _run(self._network, tokens[:, None], positions[:, None], self._cache)[:, 0]
+        self._cache.own_tokens += 1
+
+
+def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """index_select, whose backward pass on a CPU adds in a fixed order, unlike that of plain indexing."""
+    return tensor.index_select(0, torch.tensor(rows, device=tensor.device))
+
+
+def _run_packed(network: Network, layout: PackedLayout) -> Tensor:
+    ids = [token for segment in layout.segments for token in segment.ids]
+    positions = [segment.first_position + at for segment in layout.segments for at in range(len(segment.ids))]
+    packed = torch.tensor([[ids], [positions]], device=network.device)
+    return _run(network, packed[0], packed[1], layout)[0]
+
+
+def _run(network: Network, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    hidden: Tensor = network.run_layers(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)[0]
+    return hidden
