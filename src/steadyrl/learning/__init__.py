@@ -1,0 +1,1 @@
+"""From scored episodes to updated weights."""

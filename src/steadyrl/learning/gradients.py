@@ -1,0 +1,109 @@
+"""Runs rows through the policy in passes: for their log-probs, or for the gradient of an update's loss."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from steadyrl.core.findings import Notify
+from steadyrl.core.recipe import Recipe
+from steadyrl.learning.batch import Row
+from steadyrl.learning.objectives import Tokens, token_losses
+from steadyrl.model.memory import BatchLimit, Estimator
+from steadyrl.model.policy import Policy
+from steadyrl.model.scoring import score_tokens
+
+RowLogprobs = dict[tuple[int, int], Tensor]  # by Row.key
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Totals over an update's tokens. Shares are made from them only at the end, so no split shows in a log."""
+
+    loss: float = 0.0
+    kl: float = 0.0
+    clipped_low: float = 0.0
+    clipped_high: float = 0.0
+    clamped: float = 0.0
+    capped: float = 0.0
+
+
+class Passes:
+    def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
+        self._policy, self._algorithm, self._temperature = policy, recipe.algorithm, recipe.sampling.temperature
+        self._keeps_activations = not recipe.memory.gradient_checkpointing
+        self._estimator = Estimator(policy.network, policy.path.shares_prefix)
+        self._update_limit = BatchLimit("update_micro_batch", recipe.memory.update_micro_batch, notify)
+        self._experience_limit = BatchLimit("experience_micro_batch", recipe.memory.experience_micro_batch, notify)
+
+    def logprobs(self, rows: Sequence[Row]) -> RowLogprobs:
+        if not rows:
+            return {}
+        estimate = self._estimator.turns_per_pass([row.turn for row in rows], keeps_activations=False)
+        return self._experience_limit.run(partial(self._logprobs, rows), len(rows), estimate)
+
+    def backward(
+        self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None
+    ) -> tuple[Sums, RowLogprobs]:
+        """Leave the loss's gradient in the weights, and return the rows' log-probs too.
+
+        Before a step's first update the old policy is the policy, and `old` is None.
+        """
+        self._policy.network.model.zero_grad()
+        if not rows:
+            return Sums(), {}
+        estimate = self._estimator.turns_per_pass([row.turn for row in rows], self._keeps_activations)
+        return self._update_limit.run(partial(self._backward, rows, old, reference), len(rows), estimate)
+
+    @torch.no_grad()
+    def _logprobs(self, rows: Sequence[Row], turns_per_pass: int) -> RowLogprobs:
+        found: RowLogprobs = {}
+        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass):
+            part = [rows[position] for position in one_pass.turns]
+            scores = score_tokens(self._policy.network, one_pass.hidden, [row.turn for row in part], self._temperature)
+            found |= _by_row(part, scores.logprobs)
+        return found
+
+    @torch.enable_grad()
+    def _backward(
+        self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None, turns_per_pass: int
+    ) -> tuple[Sums, RowLogprobs]:
+        network, algorithm = self._policy.network, self._algorithm
+        network.model.zero_grad()  # an attempt that ran out of memory has left a part of the gradient
+        found: RowLogprobs = {}
+        totals = []
+        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass):
+            part = [rows[position] for position in one_pass.turns]
+            turns = [row.turn for row in part]
+            scores = score_tokens(network, one_pass.hidden, turns, self._temperature, algorithm.entropy_coef > 0)
+            logprobs = scores.logprobs
+            tokens = Tokens(
+                lengths=[len(turn.sampled_ids) for turn in turns],
+                logprobs=logprobs,
+                entropy=scores.entropy,
+                old_logprobs=logprobs.detach() if old is None else _joined(part, old),
+                sampler_logprobs=logprobs.new_tensor([value for turn in turns for value in turn.logprobs]),
+                reference_logprobs=None if reference is None else _joined(part, reference),
+                advantages=_per_token(part, (row.advantage for row in part), logprobs),
+            )
+            losses = token_losses(tokens, algorithm)
+            loss = (losses.loss * _per_token(part, (row.token_weight for row in part), logprobs)).sum()
+            loss.backward()
+            found |= _by_row(part, logprobs.detach())
+            summed = (loss, losses.kl, losses.clipped_low, losses.clipped_high, losses.clamped, losses.capped)
+            totals.append(torch.stack([values.detach().sum().to(loss.dtype) for values in summed]))
+        return Sums(*torch.stack(totals).cpu().double().sum(dim=0).tolist()), found
+
+
+def _by_row(rows: Sequence[Row], values: Tensor) -> RowLogprobs:
+    return dict(zip((row.key for row in rows), values.split([len(row.turn.sampled_ids) for row in rows]), strict=True))
+
+
+def _joined(rows: Sequence[Row], values: Mapping[tuple[int, int], Tensor]) -> Tensor:
+    return torch.cat([values[row.key] for row in rows])
+
+
+def _per_token(rows: Sequence[Row], values: Iterable[float], like: Tensor) -> Tensor:
+    return like.new_tensor([value for row, value in zip(rows, values, strict=True) for _ in row.turn.sampled_ids])

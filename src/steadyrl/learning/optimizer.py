@@ -1,0 +1,69 @@
+"""AdamW with gradient clipping and a schedule. A gradient that is not finite never reaches the weights."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from steadyrl.core import recipe
+from steadyrl.core.plan import Plan
+
+
+def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> float:
+    """No update is wasted on a rate of 0: the warm-up starts above it, and a decay ends just short of it."""
+    if updates_done < plan.warmup_updates:
+        return settings.lr * (updates_done + 1) / plan.warmup_updates
+    progress = min(1.0, (updates_done - plan.warmup_updates) / max(1, plan.total_updates - plan.warmup_updates))
+    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.lr * (settings.final_lr_share + (1 - settings.final_lr_share) * share[settings.schedule])
+
+
+class Optimizer:
+    def __init__(self, weights: Mapping[str, nn.Parameter], settings: recipe.Optimizer) -> None:
+        self._weights, self._max_grad_norm = weights, settings.max_grad_norm
+        self.adam = torch.optim.AdamW(
+            [  # norms and biases are not decayed, as in transformers' Trainer
+                {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
+                {"params": [w for w in weights.values() if w.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=settings.betas,
+            eps=settings.eps,
+            fused=True,
+        )
+        # Made now, so that memory runs out, if it must, in a pass that can be redone and not halfway through a step.
+        for weight in weights.values():
+            self.adam.state[weight] = {
+                "step": torch.zeros((), dtype=torch.float32, device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, to be saved or loaded into."""
+        return {
+            f"{name}:{kind}": tensor
+            for name, weight in self._weights.items()
+            for kind, tensor in self.adam.state[weight].items()
+        }
+
+    def gradient_norm(self) -> float:
+        """Row by row, since a CPU's float32 sum over a whole embedding matrix loses digits."""
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        norms = [torch.linalg.vector_norm(torch.atleast_2d(gradient), dim=-1).flatten() for gradient in gradients]
+        return float(torch.cat(norms).cpu().double().norm()) if norms else 0.0
+
+    def first_nonfinite(self) -> str | None:
+        return next(
+            (name for name, w in self._weights.items() if w.grad is not None and not w.grad.isfinite().all()), None
+        )
+
+    def step(self, lr: float, gradient_norm: float) -> None:
+        for weight in self._weights.values():
+            if weight.grad is None:  # its rows were skipped, which must equal running them for a gradient of 0
+                weight.grad = torch.zeros_like(weight)
+            elif self._max_grad_norm is not None and gradient_norm > self._max_grad_norm:
+                weight.grad.mul_(self._max_grad_norm / gradient_norm)
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        self.adam.step()
