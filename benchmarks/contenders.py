@@ -1,0 +1,108 @@
+"""Trains one contender for a few steps in this process, and writes what it measured as JSON."""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import workloads
+
+
+@dataclass(frozen=True)
+class Trial:
+    trainer: str
+    workload: str
+    model: str
+    device: str
+    dtype: str
+    steps: int
+    micro_batch: int = 0  # TRL's; steadyrl keeps its defaults
+    continuous_batching: bool = False
+
+
+@dataclass
+class Measured:
+    """Both trainers are timed the same way, from the end of one step to the end of the next."""
+
+    device: str
+    step_ends: list[float] = field(default_factory=list)
+    sampled_tokens: list[int] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    def reward(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self.sampled_tokens.append(sum(map(len, completion_ids)))
+        return workloads.reward(completion_ids)
+
+    def step_ended(self) -> None:
+        if self.device.startswith("cuda"):
+            torch.cuda.synchronize()
+            self.peak_bytes = torch.cuda.max_memory_allocated()
+        else:
+            unit_bytes = 1 if sys.platform == "darwin" else 1024
+            self.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+        self.step_ends.append(time.perf_counter())
+
+
+def run_steadyrl(trial: Trial, measured: Measured, output: str) -> None:
+    import steadyrl
+
+    class Timer(steadyrl.Callback):
+        def on_step(self, step: int, metrics: Any) -> None:
+            measured.step_ended()
+
+    steadyrl.train(
+        model={"name": trial.model, "dtype": trial.dtype, "device": trial.device},
+        data={"train": workloads.rows(trial.workload), "shuffle": False},
+        rewards=[measured.reward],
+        algorithm={"averaging": "token"},  # as in TRL's default loss
+        batch={"prompts_per_step": workloads.PROMPTS_PER_STEP, "group_size": workloads.GROUP_SIZE},
+        sampling={"max_new_tokens": workloads.MAX_NEW_TOKENS},
+        optimizer={"lr": workloads.LEARNING_RATE},
+        run={"steps": trial.steps, "output": output},
+        callbacks=[Timer()],
+    )
+
+
+def run_trl(trial: Trial, measured: Measured, output: str) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Timer(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            measured.step_ended()
+
+    config = GRPOConfig(
+        output_dir=output,
+        use_cpu=trial.device == "cpu",
+        bf16=trial.dtype == "bfloat16",
+        model_init_kwargs={"dtype": "float32"},
+        gradient_checkpointing=False,
+        per_device_train_batch_size=trial.micro_batch,
+        gradient_accumulation_steps=workloads.PROMPTS_PER_STEP * workloads.GROUP_SIZE // trial.micro_batch,
+        use_transformers_continuous_batching=trial.continuous_batching,
+        num_generations=workloads.GROUP_SIZE,
+        max_completion_length=workloads.MAX_NEW_TOKENS,
+        learning_rate=workloads.LEARNING_RATE,
+        beta=0.0,
+        shuffle_dataset=False,
+        max_steps=trial.steps,
+        save_strategy="no",
+        report_to="none",
+    )
+    dataset = Dataset.from_list(workloads.rows(trial.workload))
+    GRPOTrainer(trial.model, measured.reward, config, train_dataset=dataset, callbacks=[Timer()]).train()
+
+
+if __name__ == "__main__":
+    trial = Trial(**json.loads(sys.argv[1]))
+    measured = Measured(trial.device)
+    with tempfile.TemporaryDirectory() as folder:
+        {"steadyrl": run_steadyrl, "TRL": run_trl}[trial.trainer](trial, measured, folder)
+    Path(sys.argv[2]).write_text(json.dumps(asdict(measured)))

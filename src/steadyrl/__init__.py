@@ -1,0 +1,54 @@
+"""A fast GRPO and DAPO trainer whose plan is what happens. The names below are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steadyrl.core.episodes import Episode, Group, Task, Turn
+    from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
+    from steadyrl.core.findings import Finding
+    from steadyrl.core.plan import Plan
+    from steadyrl.core.recipe import Recipe
+    from steadyrl.core.results import Evaluation, RunResult, Verification
+    from steadyrl.tasks.rewards.records import Reward
+    from steadyrl.training.api import evaluate, train, verify
+    from steadyrl.training.callbacks import Callback
+
+__all__ = [
+    "Callback",
+    "Episode",
+    "Evaluation",
+    "Finding",
+    "Group",
+    "InputError",
+    "Interrupted",
+    "Plan",
+    "Recipe",
+    "Reward",
+    "RunError",
+    "RunResult",
+    "SteadyError",
+    "Task",
+    "Turn",
+    "Verification",
+    "evaluate",
+    "train",
+    "verify",
+]
+
+# Imported on first use, so that the command line and each reward's process start quickly.
+_HOMES = (
+    *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
+    *("core.plan", "training.callbacks", "training.api"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        modules = (importlib.import_module(f"steadyrl.{home}") for home in _HOMES)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+    raise AttributeError(f"module 'steadyrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from steadyrl.cli.main import main
+
+main()

@@ -1,0 +1,20 @@
+"""What the commands have in common."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, in YAML.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[a.b=value ...]", help="Settings that replace the recipe's.", show_default=False),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def stdout_kept_clear(as_json: bool) -> AbstractContextManager[Any]:
+    """With --json, whatever a library or a reward prints goes to standard error."""
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()

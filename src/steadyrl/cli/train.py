@@ -1,0 +1,33 @@
+"""`steadyrl train`"""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from steadyrl.cli.options import AsJson, Overrides, RecipeFile, stdout_kept_clear
+from steadyrl.core.errors import Interrupted
+from steadyrl.core.files import to_json
+
+
+def command(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run from its last checkpoint.")] = False,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Resume even with changes that alter what is learned.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model as the recipe says."""
+    from steadyrl.training.api import train
+
+    try:
+        with stdout_kept_clear(as_json):
+            result = train(recipe, overrides or (), resume=resume, allow_changes=allow_changes)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        raise typer.Exit(128 + stop.signal_number) from None
+    if as_json:
+        print(to_json(asdict(result), indent=2))

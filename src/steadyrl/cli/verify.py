@@ -1,0 +1,34 @@
+"""`steadyrl verify`"""
+
+from dataclasses import asdict
+
+import typer
+
+from steadyrl.cli.options import AsJson, Overrides, RecipeFile, stdout_kept_clear
+from steadyrl.core.files import to_json
+
+
+def command(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check steadyrl's promises on the recipe's own model and data."""
+    from steadyrl.training.api import verify
+    from steadyrl.training.display import Printer
+
+    with stdout_kept_clear(as_json):
+        verification = verify(recipe, overrides or ())
+    if as_json:
+        print(to_json({"ok": verification.ok, **asdict(verification)}, indent=2))
+    else:
+        printer = Printer()
+        printer.say(f"{'':<6}{'check':<26}{'difference':>10}{'tolerance':>11}", "bold")
+        for check in verification.checks:
+            figures = f"{check.difference:>10.2g}{check.tolerance:>11.2g}"
+            printer.say(
+                f"{'ok' if check.ok else 'FAIL':<6}{check.name:<26}{figures}  {check.detail}", "" if check.ok else "red"
+            )
+        if verification.ok:
+            printer.say("Every check passed.", "green")
+        else:
+            printer.say(
+                "A check failed. Try model.dtype=float32 to rule out rounding, then memory.share_prefix=false.", "red"
+            )
+    raise typer.Exit(0 if verification.ok else 1)

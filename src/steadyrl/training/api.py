@@ -1,0 +1,119 @@
+"""The functions that `import steadyrl` offers, and that the commands call."""
+
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.results import Evaluation, RunResult, Verification
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.training.arguments import Job, RecipeSource, make_job
+from steadyrl.training.callbacks import Callback, Callbacks
+from steadyrl.training.display import Display, Printer
+from steadyrl.training.launch import launch
+from steadyrl.training.setup import prepare
+
+
+def train(
+    recipe: RecipeSource = None,
+    overrides: Iterable[str] = (),
+    *,
+    resume: bool = False,
+    allow_changes: bool = False,
+    callbacks: Iterable[Callback] = (),
+    quiet: bool = False,
+    **sections: Any,
+) -> RunResult:
+    """Train a model, and return where it is and how the run ended.
+
+    `recipe` is a file, a dict or a Recipe. Keyword arguments such as `batch={"group_size": 4}` set sections on top of
+    it, and `overrides` such as `"optimizer.lr=1e-5"` come last. `data` may be a list of dicts or a datasets.Dataset,
+    and `rewards` may be functions.
+    """
+    job = make_job(recipe, overrides, sections)
+    listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
+    project_folder = job.file.absolute().parent if job.file else Path.cwd()
+    folder = RunFolder(_output(job, resume))
+    result = None
+    try:
+        result = launch(job.recipe, job.objects, listeners, folder, project_folder, resume, allow_changes)
+    finally:
+        listeners.tell(lambda callback: callback.on_end(result))
+    return result
+
+
+def evaluate(
+    recipe: RecipeSource = None,
+    overrides: Iterable[str] = (),
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **sections: Any,
+) -> Evaluation:
+    """Score the recipe's model, or the model, adapter, checkpoint or run in `weights`, on the held-out tasks."""
+    job = make_job(recipe, overrides, sections)
+    listeners = Callbacks([] if quiet else [Printer(stderr=True)])
+    if job.recipe.data.eval is None:
+        listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
+    with prepare(_for_evaluation(job.recipe, weights), job.objects, listeners, trains=False) as setup:
+        from steadyrl.model.loading import load_policy
+        from steadyrl.sampling.local import LocalSampler
+        from steadyrl.training.evaluation import evaluate_policy
+
+        policy = load_policy(setup.recipe, setup.card, listeners.notify)
+        sampler = LocalSampler(policy, setup.chat.stop_ids, setup.recipe.memory.sampling_batch, listeners.notify)
+        return evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
+
+
+def verify(
+    recipe: RecipeSource = None, overrides: Iterable[str] = (), *, quiet: bool = False, **sections: Any
+) -> Verification:
+    """Check steadyrl's promises on the recipe's own model and data. Nothing is written."""
+    job = make_job(recipe, overrides, sections)
+    listeners = Callbacks([] if quiet else [Printer(stderr=True)])
+    with prepare(job.recipe, job.objects, listeners) as setup:
+        from steadyrl.training.verification import verify_setup
+
+        return verify_setup(setup, listeners.notify)
+
+
+def _output(job: Job, resume: bool) -> Path:
+    output = job.recipe.run.output
+    if resume and job.file and job.file.name == "recipe.yaml":
+        # A run's own recipe means the folder that it lies in, wherever that has been moved or copied to.
+        own = RunFolder(job.file.absolute().parent)
+        if own.holds_a_run:
+            return own.path
+    if output is not None:
+        return Path(output)
+    if resume:
+        raise InputError("run.output is not set, so there is no telling which run to resume. Give its recipe.yaml.")
+    stem = f"{job.file.stem if job.file else 'run'}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path.cwd() / "runs" / (stem + (f"-{copy}" if copy > 1 else "")) for copy in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> Recipe:
+    """The recipe with these weights, and with the held-out tasks as its only data."""
+    model: dict[str, Any] = {"lora": None}
+    if weights is not None:
+        path = Path(weights).expanduser().absolute()
+        if (run := RunFolder(path)).holds_a_run:
+            path = run.final
+        if (path / "adapter_config.json").is_file():
+            model["adapter"] = str(path)
+        elif (path / "config.json").is_file():
+            model |= {"name": str(path), "adapter": None, "revision": None}
+        else:
+            raise InputError(f"{path} holds no model or adapter. Give a checkpoint, or a run's final or best folder.")
+    return recipe.model_copy(
+        update={
+            "model": recipe.model.model_copy(update=model),
+            "data": recipe.data.model_copy(update={"train": recipe.data.eval or recipe.data.train, "eval": None}),
+        }
+    )

@@ -1,0 +1,69 @@
+"""The events of a run. The terminal display and the trackers are callbacks like any of the user's."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadyrl.core.episodes import Group, Prompt
+from steadyrl.core.findings import Finding
+from steadyrl.core.plan import Plan
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.results import Evaluation, RunResult
+
+Metrics = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """The part of the plan that takes the model's config and tokenizer, though not its weights."""
+
+    device: str
+    dtype: str
+    plain_reason: str | None
+    first_prompt: Prompt
+
+
+class Callback:
+    """Subclass this and override the events that you want. An exception in one ends the run, after a checkpoint."""
+
+    def on_plan(self, recipe: Recipe, plan: Plan) -> None:
+        """The recipe, data and rewards have been checked."""
+
+    def on_model_plan(self, model_plan: ModelPlan) -> None:
+        """The weights are about to load."""
+
+    def on_start(self, folder: Path, steps_done: int) -> None:
+        """Training is about to begin, or to resume after `steps_done` steps."""
+
+    def on_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        """A step's groups are scored, and not yet learned from. Those that dynamic sampling drops are included."""
+
+    def on_step(self, step: int, metrics: Metrics) -> None:
+        """`metrics` is the step's line in metrics.jsonl."""
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        """The held-out tasks have been scored."""
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        """A checkpoint is whole on disk."""
+
+    def on_finding(self, finding: Finding) -> None:
+        """Something deserves attention, and the run goes on."""
+
+    def on_end(self, result: RunResult | None) -> None:
+        """Always the last event. `result` is None if the run failed or was stopped."""
+
+
+class Callbacks:
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self._callbacks = list(callbacks)
+
+    def add(self, callback: Callback) -> None:
+        self._callbacks.append(callback)
+
+    def tell(self, event: Callable[[Callback], None]) -> None:
+        for callback in self._callbacks:
+            event(callback)
+
+    def notify(self, finding: Finding) -> None:
+        self.tell(lambda callback: callback.on_finding(finding))

@@ -1,0 +1,100 @@
+"""Saves and restores all that a step depends on. Random streams need no saving: each is derived from its step."""
+
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from steadyrl.core.errors import InputError, RunError, first_line
+from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
+from steadyrl.core.run_folder import RunFolder, read_versioned
+from steadyrl.learning.learner import Counters
+from steadyrl.model.weights import restore_weights, save_weights
+from steadyrl.tasks.order import Cursor
+from steadyrl.training.trainer import Trainer
+
+FORMAT_VERSION = 1
+
+
+def checkpoint_path(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints / f"step-{step:06d}"
+
+
+def saved_steps(folder: RunFolder) -> list[int]:
+    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in folder.checkpoints.glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def save_checkpoint(trainer: Trainer, path: Path) -> None:
+    state = {
+        "format_version": FORMAT_VERSION,
+        "step": trainer.steps_done,
+        "cursor": asdict(trainer.cursor),
+        "counters": asdict(trainer.learner.counters),
+    }
+    with _writing(path) as draft:
+        save_weights(trainer.policy, trainer.setup.chat, draft)
+        with _single_process():
+            save(trainer.learner.optimizer.state(), checkpoint_id=draft / "optimizer", no_dist=True)
+        (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
+
+
+def save_final(trainer: Trainer, path: Path) -> None:
+    with _writing(path) as draft:
+        save_weights(
+            trainer.policy, trainer.setup.chat, draft, merge_adapter=trainer.setup.recipe.model.export == "merged"
+        )
+
+
+def restore_checkpoint(trainer: Trainer, path: Path) -> None:
+    state = read_versioned(path / "state.json", FORMAT_VERSION)
+    try:
+        restore_weights(trainer.policy, path, trainer.setup.recipe.model.trust_remote_code)
+        with _single_process():
+            load(trainer.learner.optimizer.state(), checkpoint_id=path / "optimizer", no_dist=True)
+    except (InputError, CheckpointException) as error:
+        raise InputError(
+            f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
+            "Resume with the model that the run began with, or remove that checkpoint to fall back on an earlier one."
+        ) from None
+    trainer.steps_done = state["step"]
+    trainer.cursor = Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"]))
+    trainer.learner.counters = Counters(**state["counters"])
+
+
+def prune(folder: RunFolder, keep_last: int, also_keep: Collection[int | None]) -> None:
+    for step in saved_steps(folder)[:-keep_last]:
+        if step not in also_keep:
+            remove_folder(checkpoint_path(folder, step))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with folder_written_atomically(path) as draft:
+            yield draft
+    except (Exception, CheckpointException) as error:  # each library has its own way of reporting a full disk
+        raise RunError(
+            f"Cannot write {path}: {_cause(error)}\nEarlier checkpoints are whole. Free some space, then add --resume."
+        ) from error
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    if isinstance(error.__context__, OSError):  # torch.save hides it behind a complaint about a file position
+        error = error.__context__
+    return first_line(error)
+
+
+@contextmanager
+def _single_process() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+        yield

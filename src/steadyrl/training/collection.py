@@ -1,0 +1,89 @@
+"""Gathers one step's scored groups, refilling those that dynamic sampling drops."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from steadyrl.core.episodes import Group
+from steadyrl.core.errors import RunError, did_you_mean
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import Recipe
+from steadyrl.sampling.rollouts import roll_out
+from steadyrl.sampling.sampler import Sampler
+from steadyrl.tasks.order import Cursor, TaskOrder
+from steadyrl.training.setup import Setup
+
+Verdict = Literal["mixed", "all_right", "all_wrong", "all_equal", "unscored"]
+
+
+@dataclass(frozen=True)
+class Collected:
+    sampled: tuple[Group, ...]
+    verdicts: tuple[Verdict, ...]  # one for each sampled group
+    kept: tuple[Group, ...]
+    rounds: int
+    cursor: Cursor
+
+
+def judge(group: Group, recipe: Recipe) -> Verdict:
+    """By whether the task's own rewards differ, before any length penalty, and never by their mean."""
+    name = recipe.algorithm.filter_reward
+    scored = [episode for episode in group.episodes if episode.reward is not None]
+    if name is not None and scored and not any(name in episode.rewards for episode in scored):
+        hint = did_you_mean(name, scored[0].rewards)
+        raise RunError(f"algorithm.filter_reward is {name}, but no reward of that name was returned. {hint}")
+    values = [episode.reward if name is None else episode.rewards.get(name) for episode in scored]
+    if not (distinct := {value for value in values if value is not None}):
+        return "unscored"
+    if len(distinct) > 1:
+        return "mixed"
+    (value,) = distinct
+    return "all_wrong" if value <= 0 else "all_right" if value >= (1 if name else recipe.full_marks) else "all_equal"
+
+
+class Collector:
+    def __init__(self, setup: Setup, sampler: Sampler, notify: Notify) -> None:
+        self._setup, self._sampler, self._notify = setup, sampler, notify
+        self._order = TaskOrder(len(setup.tasks), setup.recipe.data.shuffle, setup.recipe.run.seed)
+
+    def collect(self, step: int, cursor: Cursor) -> Collected:
+        """Changes nothing, so it can be abandoned at any moment and done again."""
+        setup, recipe, plan = self._setup, self._setup.recipe, self._setup.plan
+        sampled: list[Group] = []
+        verdicts: list[Verdict] = []
+        kept: dict[int, Group] = {}
+        rounds = 0
+        while needed := min(plan.prompts_per_step - len(kept), plan.max_prompts_per_step - len(sampled)):
+            positions, cursor = self._order.take(cursor, needed, held=kept)
+            groups = roll_out(
+                self._sampler,
+                setup.chat,
+                [setup.tasks[position] for position in positions],
+                plan.group_size,
+                recipe.sampling,
+                stream=(recipe.run.seed, "train", step, rounds),
+                with_greedy=recipe.algorithm.baseline == "greedy",
+            )
+            for position, group in zip(positions, setup.scorer.score(groups, step - 1, plan.steps), strict=True):
+                sampled.append(group)
+                verdicts.append(judge(group, recipe))
+                if verdicts[-1] == "mixed" or not recipe.algorithm.dynamic_sampling:
+                    kept[position] = group
+            rounds += 1
+        self._explain(step, len(kept), Counter(verdicts))
+        return Collected(tuple(sampled), tuple(verdicts), tuple(kept.values()), rounds, cursor)
+
+    def _explain(self, step: int, kept: int, counts: Counter[Verdict]) -> None:
+        plan = self._setup.plan
+        if counts["unscored"] == counts.total():
+            message = f"Step {step}: no rollout got a reward, so nothing is learned."
+            self._notify(Finding("nothing-scored", "warning", message, "Look at the rewards in the run's episodes."))
+        elif kept < plan.prompts_per_step:
+            del counts["mixed"]
+            reasons = ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in counts.most_common())
+            message = (
+                f"Step {step}: dynamic sampling used its budget of {plan.max_prompts_per_step} prompts, and trains on "
+                f"{kept} of {plan.prompts_per_step} groups. Dropped: {reasons}."
+            )
+            fix = "Raise batch.max_prompts_per_step or batch.group_size, or use tasks that the model sometimes solves."
+            self._notify(Finding("sampling-budget", "warning", message, fix))

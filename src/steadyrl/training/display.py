@@ -1,0 +1,160 @@
+"""What a run prints: a live progress bar on a terminal, and plain lines anywhere else."""
+
+import textwrap
+import time
+from collections import Counter, deque
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
+
+from steadyrl.core.findings import Finding
+from steadyrl.core.plan import Plan
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.text import counted, excerpt, printable
+from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
+
+MAX_PROMPT_CHARACTERS = 4000
+MAX_REPEATS_OF_A_FINDING = 3
+
+
+class Printer(Callback):
+    """Prints findings. All text goes out as `Text`, so nothing in data or model output is read as markup."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, soft_wrap=True, highlight=False)
+        self._shown: Counter[str] = Counter()
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(Text(printable(text), style=style))
+
+    def on_finding(self, finding: Finding) -> None:
+        self._shown[finding.rule] += 1
+        if self._shown[finding.rule] <= MAX_REPEATS_OF_A_FINDING:
+            style = "yellow" if finding.severity == "warning" else "dim"
+            self.say(f"{finding.severity}: {finding.message} {finding.fix or ''}".rstrip(), style)
+        elif self._shown[finding.rule] == MAX_REPEATS_OF_A_FINDING + 1:
+            self.say(f"note: further {finding.rule} findings are not shown. A run keeps them in findings.jsonl.", "dim")
+
+
+class Display(Printer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps = 0
+        self._bar: Progress | None = None
+        self._step_times: deque[float] = deque(maxlen=20)
+
+    def on_plan(self, recipe: Recipe, plan: Plan) -> None:
+        self._steps = plan.steps
+        self.say("Plan", "bold")
+        for label, value in plan_lines(recipe, plan):
+            self._plan_line(label, value)
+
+    def on_model_plan(self, model_plan: ModelPlan) -> None:
+        reason, prompt = model_plan.plain_reason, model_plan.first_prompt
+        self._plan_line("device", f"{model_plan.device}, {model_plan.dtype}")
+        self._plan_line(
+            "attention", f"plain path: {reason}" if reason else "shared prefix: each prompt is computed once"
+        )
+        self.say(f"\nFirst prompt, as the model sees it ({counted(len(prompt.ids), 'token')})", "bold")
+        text, half = prompt.text, MAX_PROMPT_CHARACTERS // 2
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters are not shown]\n{text[-half:]}"
+        self.say(text.removesuffix("\n") + "\n", "cyan")
+
+    def _plan_line(self, label: str, value: str) -> None:
+        self.say(f"  {label:<18} {value}")
+
+    def on_start(self, folder: Path, steps_done: int) -> None:
+        self.say(f"Run folder: {folder}" + (f" (resuming after step {steps_done})" if steps_done else ""))
+        if self.console.is_terminal:
+            status = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                SpinnerColumn(), BarColumn(), MofNCompleteColumn(), status, console=self.console, transient=True
+            )
+            self._task = self._bar.add_task("starting", total=self._steps, completed=steps_done)
+            self._bar.start()
+
+    def on_step(self, step: int, metrics: Metrics) -> None:
+        self._step_times.append(time.monotonic())
+        seconds, gaps = metrics["step_seconds"] or 0.0, len(self._step_times) - 1
+        pace_seconds = (self._step_times[-1] - self._step_times[0]) / gaps if gaps else seconds
+        left = f"{duration(pace_seconds * (self._steps - step))} left"
+        unscored = f"  unscored {metrics['rollouts_unscored']}" if metrics["rollouts_unscored"] else ""
+        self.say(
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {number(metrics['reward'])}{unscored}"
+            f"  length {metrics['completion_length']:.1f}  grad norm {metrics['grad_norm']:.3g}  {seconds:.1f} s"
+            + ("" if self._bar else f"  {left}")
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=f"reward {number(metrics['reward'])}  {left}")
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        self.say(f"held-out at step {evaluation.step}: {evaluation_line(evaluation)}", "bold")
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        self.say(f"saved {path.parent.name}/{path.name}", "dim")
+
+    def on_end(self, result: RunResult | None) -> None:
+        if self._bar:
+            self._bar.stop()
+        if result is None:
+            return
+        if len(result.evaluations) > 1 and result.evaluations[0].step == 0:
+            before, after = result.evaluations[0], result.evaluations[-1]
+            self.say(f"\nHeld-out reward: {number(before.reward)} before, {number(after.reward)} after", "bold")
+            for old, new in zip(before.examples, after.examples, strict=False):
+                if old.prompt == new.prompt:
+                    self.say("\n" + textwrap.indent(new.prompt[-400:], "  "), "cyan")
+                    self.say(f"    before ({number(old.reward, 2)}): {excerpt(old.completion, 200)}")
+                    self.say(f"    after  ({number(new.reward, 2)}): {excerpt(new.completion, 200)}")
+        self.say(f"\nFinished {counted(result.steps, 'step')}. The model is in {result.final}", "green")
+
+
+def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
+    algorithm, model = recipe.algorithm, recipe.model
+    prompts = f"{plan.prompts_per_step}"
+    rollouts = f"{plan.rollouts_per_step} ({counted(plan.prompts_per_step, 'prompt')} x {plan.group_size} in a group)"
+    if algorithm.dynamic_sampling:
+        prompts += f", from a budget of {plan.max_prompts_per_step} under dynamic sampling"
+        rollouts += f", from at most {plan.max_prompts_per_step * plan.group_size} sampled"
+    if algorithm.baseline == "greedy":
+        rollouts += ", and a greedy answer to each prompt"
+    clip = f"none (clipping: {algorithm.clipping})"
+    if plan.clip_low is not None and plan.clip_high is not None:
+        clip = f"[{1 - plan.clip_low:g}, {1 + plan.clip_high:g}] "
+        clip += f"(clip_low {plan.clip_low:g}, clip_high {plan.clip_high:g})"
+        clip += "; with one update a step it never acts" if plan.updates_per_step == 1 else ""
+    adapter = f", LoRA of rank {model.lora.rank}" if model.lora else f", with {model.adapter}" if model.adapter else ""
+    epochs = f", over {plan.epochs_per_step} epochs of its rollouts" if plan.epochs_per_step > 1 else ""
+    kl = f"KL {algorithm.kl_coef:g} ({algorithm.kl_estimator})" if algorithm.kl_coef else "no KL"
+    return [
+        ("model", model.name + adapter),
+        ("tasks", f"{plan.tasks:,} ({counted(plan.steps_per_epoch, 'step')} an epoch)"),
+        ("steps", f"{plan.steps:,}"),
+        ("prompts per step", prompts),
+        ("rollouts per step", rollouts),
+        ("updates per step", f"{plan.updates_per_step}{epochs}"),
+        ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
+        ("clip range", clip),
+    ]
+
+
+def evaluation_line(evaluation: Evaluation) -> str:
+    error = "" if evaluation.standard_error is None else f" +/- {evaluation.standard_error:.3f}"
+    passes = "".join(f"  pass@{k} {share:.3f}" for k, share in evaluation.pass_at.items())
+    unscored = f", {evaluation.unscored} unscored" if evaluation.unscored else ""
+    size = f"{counted(evaluation.tasks, 'task')} x {evaluation.samples_per_task}"
+    truncated = f"{evaluation.truncated_share:.0%} truncated"
+    return f"reward {number(evaluation.reward)}{error}{passes}  ({size}, {truncated}{unscored})"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return "unknown" if value is None else f"{value:.{digits}f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {seconds:02d}s"

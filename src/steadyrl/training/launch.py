@@ -1,0 +1,90 @@
+"""Starts or resumes a run: checks first, then loads, and touches the run folder last."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.results import RunResult
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.core.yaml_text import dump_yaml
+from steadyrl.training.callbacks import Callbacks
+from steadyrl.training.provenance import changes, describe_plan, describe_start
+from steadyrl.training.setup import Setup, prepare
+from steadyrl.training.trackers import make_trackers
+
+
+def launch(
+    recipe: Recipe,
+    objects: Mapping[str, Any],
+    callbacks: Callbacks,
+    folder: RunFolder,
+    project_folder: Path,
+    resume: bool,
+    allow_changes: bool,
+) -> RunResult:
+    try:
+        folder.check(resume)
+        for tracker in make_trackers(recipe, callbacks.notify):
+            callbacks.add(tracker)
+        with prepare(recipe, objects, callbacks) as setup:
+            return _run(setup, callbacks, folder, describe_start(project_folder), resume, allow_changes)
+    except OSError as error:
+        if error.errno is None or not str(error.filename or folder.path).startswith(str(folder.path)):
+            raise
+        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        raise RunError(f"Cannot write to {folder.path}: {error.strerror}. Check its free space.{notes}") from error
+    finally:
+        folder.release()
+
+
+def _run(
+    setup: Setup, callbacks: Callbacks, folder: RunFolder, start: dict[str, Any], resume: bool, allow_changes: bool
+) -> RunResult:
+    from steadyrl.model.loading import load_policy
+    from steadyrl.training.checkpoints import checkpoint_path, restore_checkpoint, saved_steps
+    from steadyrl.training.loop import Loop
+    from steadyrl.training.trainer import Trainer
+
+    description: dict[str, Any] = start | describe_plan(setup) | {"restarts": []}
+    step = max(saved_steps(folder), default=0)
+    if continues := resume and folder.holds_a_run:
+        _refuse_a_loss(folder, step, setup.plan.steps)
+        before = folder.read_description()
+        changed = changes(before["learning_settings"], description["learning_settings"])
+        _confirm(changed, allow_changes, callbacks)
+        restart = start | {"after_step": step, "changes": changed}
+        description = before | describe_plan(setup) | {"restarts": [*before["restarts"], restart]}
+    elif resume:
+        callbacks.notify(Finding("nothing-to-resume", "note", f"{folder.path} holds no run yet, so a new one starts."))
+
+    trainer = Trainer(setup, load_policy(setup.recipe, setup.card, callbacks.notify), callbacks.notify)
+    folder.claim(continues)
+    if step:
+        restore_checkpoint(trainer, checkpoint_path(folder, step))
+    network = trainer.policy.network
+    description["device"], description["shares_prefix"] = str(network.device), trainer.policy.path.shares_prefix
+    saved_recipe = setup.recipe.model_dump(mode="json")
+    saved_recipe["run"]["output"] = str(folder.path)
+    folder.rewind(step or None)
+    folder.describe(description, dump_yaml(saved_recipe))
+    return Loop(trainer, folder, callbacks).run()
+
+
+def _refuse_a_loss(folder: RunFolder, saved_step: int, steps: int) -> None:
+    if saved_step > steps:
+        raise InputError(f"{folder.path} is at step {saved_step}, past run.steps ({steps}). Raise run.steps.")
+    if not saved_step and folder.final.exists():
+        raise InputError(
+            f"{folder.path} is finished, and its checkpoints are gone. Start a new run with model.name={folder.final}."
+        )
+
+
+def _confirm(changed: list[str], allowed: bool, callbacks: Callbacks) -> None:
+    listed = "".join(f"\n  {change}" for change in changed)
+    if changed and not allowed:
+        raise InputError(f"These changes would alter what the run learns:{listed}\nUndo them, or add --allow-changes.")
+    if changed:
+        callbacks.notify(Finding("changed-on-resume", "warning", f"Resuming with changes that alter learning:{listed}"))

@@ -1,0 +1,126 @@
+"""The training loop, with its logs, evaluations and checkpoints."""
+
+import time
+from collections import deque
+from dataclasses import asdict
+
+from steadyrl.core.errors import Interrupted, RunError, SteadyError
+from steadyrl.core.files import link_atomically
+from steadyrl.core.findings import Finding
+from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.training.callbacks import Callback, Callbacks
+from steadyrl.training.checkpoints import checkpoint_path, prune, save_checkpoint, save_final
+from steadyrl.training.evaluation import evaluate_policy
+from steadyrl.training.records import episode_records
+from steadyrl.training.signals import StopRequest
+from steadyrl.training.trainer import Trainer
+
+
+class Loop(Callback):
+    def __init__(self, trainer: Trainer, folder: RunFolder, callbacks: Callbacks) -> None:
+        self._trainer, self._folder, self._callbacks = trainer, folder, callbacks
+        self._recipe, self._plan = trainer.setup.recipe, trainer.setup.plan
+        self._stop = StopRequest()
+        self._evaluations = [Evaluation.from_record(record) for record in folder.read("evaluations")]
+        self._step_in_hand = self._saved_step = trainer.steps_done
+        self._between_steps = True  # the weights, the optimiser and the log all stand at the end of one step
+        callbacks.add(self)
+
+    def run(self) -> RunResult:
+        trainer = self._trainer
+        with self._stop.listening():
+            try:
+                self._callbacks.tell(lambda callback: callback.on_start(self._folder.path, trainer.steps_done))
+                self._evaluate_and_save()
+                while trainer.steps_done < self._plan.steps:
+                    self._step()
+                    self._evaluate_and_save()
+            except Interrupted as stop:
+                raise Interrupted(stop.signal_number, f"Stopped. {self._rescue()}") from None
+            except SteadyError as error:
+                raise RunError(f"{error}\n{self._rescue()}") from error
+            except Exception as error:
+                error.add_note(self._rescue())
+                raise
+            save_final(trainer, self._folder.final)
+        return self._result()
+
+    def _step(self) -> None:
+        step = self._step_in_hand = self._trainer.steps_done + 1
+        started = time.perf_counter()
+        with self._stop.stoppable():
+            collected = self._trainer.collect()
+        sampling_seconds = time.perf_counter() - started
+        self._callbacks.tell(lambda callback: callback.on_rollouts(step, collected.sampled))
+
+        self._between_steps = False
+        stepped = self._trainer.learn(collected)
+        metrics = stepped.metrics | {
+            "sampling_seconds": sampling_seconds,
+            "step_seconds": time.perf_counter() - started,
+        }
+        logged = collected.sampled[: self._recipe.run.logged_groups_per_step]
+        self._folder.write_episodes("step", step, episode_records(step, logged, stepped.rollouts))
+        self._folder.append("metrics", metrics)
+        self._between_steps = True
+        self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
+
+    def _evaluate_and_save(self) -> None:
+        """Does whatever is due at this step and not yet done, so that a resumed run can pick up here."""
+        step, settings, save_every = self._trainer.steps_done, self._recipe.eval, self._recipe.run.save_every
+        last = step == self._plan.steps
+        due = settings.at_start if step == 0 else last or (settings.every > 0 and step % settings.every == 0)
+        tasks = self._trainer.setup.eval_tasks
+        if tasks is not None and due and not (self._evaluations and self._evaluations[-1].step == step):
+            with self._stop.stoppable():
+                evaluation, groups = evaluate_policy(self._trainer.setup, self._trainer.sampler, tasks, step)
+            self._folder.write_episodes("eval", step, episode_records(step, groups))
+            self._folder.append("evaluations", asdict(evaluation))
+            self._evaluations.append(evaluation)
+            self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))
+        if last or step in (self._saved_step, self._best_step()) or (save_every and step % save_every == 0):
+            self._save()
+
+    def _best_step(self) -> int | None:
+        scored = [(one.reward, -one.step) for one in self._evaluations if one.step and one.reward is not None]
+        return -max(scored)[1] if scored else None
+
+    def _save(self) -> None:
+        step, best = self._trainer.steps_done, self._best_step()
+        path = checkpoint_path(self._folder, step)
+        is_new = step > self._saved_step
+        if is_new:
+            self._between_steps = False  # if this save fails, a second attempt would fail too
+            self._folder.sync_logs()  # a checkpoint must never be ahead of the logs, even after a power cut
+            save_checkpoint(self._trainer, path)
+            self._saved_step, self._between_steps = step, True
+        if best is not None:
+            link_atomically(self._folder.best, checkpoint_path(self._folder, best))
+        prune(self._folder, self._recipe.run.keep_last, also_keep=[best])
+        if is_new:
+            self._callbacks.tell(lambda callback: callback.on_checkpoint(step, path))
+
+    def _rescue(self) -> str:
+        """Save the last whole step if that is still possible, and say how to go on."""
+        problem = ""
+        if self._between_steps:
+            try:
+                self._save()
+            except (RunError, OSError) as error:
+                problem = f"{error}\n"
+        saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
+        return f"{problem}{saved}. Continue with: steadyrl train {self._folder.path / 'recipe.yaml'} --resume"
+
+    def on_finding(self, finding: Finding) -> None:
+        self._folder.append("findings", {"step": self._step_in_hand, **asdict(finding)})
+
+    def _result(self) -> RunResult:
+        if not any(metrics["grad_norm"] for metrics in self._folder.read("metrics")):
+            message = "No step had a gradient, so the model learned nothing."
+            fix = "A group's rewards must differ. Read the episodes, and check the reward and sampling.max_new_tokens."
+            self._callbacks.notify(Finding("no-signal", "warning", message, fix))
+        last_metrics = next(iter(deque(self._folder.read("metrics"), maxlen=1)), {})
+        return RunResult(
+            self._folder.path, self._folder.final, self._plan.steps, last_metrics, tuple(self._evaluations)
+        )
