@@ -20,7 +20,8 @@ def read_json(path: Path, prompt_column: str) -> Iterator[Row]:
         first, second = next(filled, ""), next(filled, "")
     if not first:
         return
-    if second and not first.startswith("[") and not first.endswith(("{", "[", ",")):
+    several = second or path.suffix.lower() != ".json"
+    if several and not first.startswith("[") and not first.endswith(("{", "[", ",")):
         yield from _lines(path)
     else:
         yield from _document(path, prompt_column)

@@ -1,0 +1,135 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from steadyrl.core.errors import RunError
+from steadyrl.core.recipe import Sampling
+from steadyrl.model.scoring import score_tokens
+from steadyrl.sampling.draw import Drawer
+from steadyrl.sampling.local import LocalSampler
+from steadyrl.sampling.sampler import Request
+from tests.support import reference
+from tests.support.tiny import make_policy, make_recipe, model_folder, random_prompt, stock_model
+
+STOP_IDS = {1, 2, 3, 4}
+REQUESTS = [Request(random_prompt(random.Random(n), n), tuple(range(10 * n, 10 * n + 5))) for n in (2, 5, 9)]
+FILTERS = [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}, {"top_k": 999}]
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return make_policy(make_recipe())
+
+
+def sample(policy, requests=REQUESTS, rows="auto", stop_ids=STOP_IDS, notify=print, **sampling):
+    sampler = LocalSampler(policy, stop_ids, rows, notify)
+    groups = sampler.sample(requests, Sampling(**{"max_new_tokens": 20} | sampling))
+    return [turn for group in groups for turn in group]
+
+
+def warped(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 999), TopPLogitsWarper(top_p)]
+    for warper in (*warpers, MinPLogitsWarper(min_p)):
+        logits = warper(None, logits)
+    return logits.log_softmax(-1)
+
+
+@settings(max_examples=12)
+@given(rows=st.integers(1, 16), order=st.permutations(range(3)), size=st.integers(1, 5))
+def test_a_rollouts_tokens_do_not_depend_on_what_is_sampled_beside_it(policy, rows, order, size):
+    whole = sample(policy)
+    requests = [Request(REQUESTS[index].prompt, REQUESTS[index].seeds[:size]) for index in order]
+    expected = [whole[5 * index + at].sampled_ids for index in order for at in range(size)]
+    assert [turn.sampled_ids for turn in sample(policy, requests, rows)] == expected
+
+
+def test_both_paths_sample_the_same_tokens(policy):
+    plain = make_policy(make_recipe(memory={"share_prefix": False}))
+    assert [turn.sampled_ids for turn in sample(plain)] == [turn.sampled_ids for turn in sample(policy)]
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_draws_follow_the_distribution(filters):
+    logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0))  # not a square, so the blocks are padded
+    drawer = Drawer(range(1000), Sampling(temperature=0.8, **filters))
+    counts = Counter(token for _ in range(40) for token in drawer.draw(logits.expand(1000, -1)).tokens.tolist())
+    for token, probability in enumerate(warped(logits, 0.8, **filters)[0].exp().tolist()):
+        assert abs(counts[token] - 40_000 * probability) <= 4 * (40_000 * probability * (1 - probability)) ** 0.5
+    assert counts.total() == sum(counts[token] for token in range(23))
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_sampler_and_learner_use_the_same_temperature_and_mask(policy, filters):
+    """The checkpoint's own top_k of 1, temperature and repetition penalty must play no part."""
+    turns = sample(policy, temperature=0.5, **filters)
+    stock = stock_model(model_folder())
+    tables = [warped(reference.distributions(stock, turn), 0.5, **filters) for turn in turns]
+    expected = torch.cat(tables).gather(1, torch.tensor([[token] for turn in turns for token in turn.sampled_ids]))[
+        :, 0
+    ]
+    (one,) = policy.path.passes(turns, len(turns))
+    scores = score_tokens(policy.network, one.hidden, turns, 0.5, with_entropy=True)
+
+    assert (torch.tensor([value for turn in turns for value in turn.logprobs]) - expected).abs().max() < 1e-5
+    assert (scores.logprobs.cpu() - expected).abs().max() < 1e-5
+    assert (scores.entropy.cpu() - torch.special.entr(torch.cat(tables).exp()).sum(-1)).abs().max() < 1e-5
+    policy.network.model.zero_grad()
+    scores.logprobs.sum().backward()
+    expected.sum().backward()
+    assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock)) < 1e-5
+
+
+def test_greedy_sampling_equals_generate(policy):
+    (turn,) = sample(policy, [Request(REQUESTS[1].prompt, (0,))], stop_ids=(), temperature=0)
+    ids = torch.tensor([turn.prompt.ids])
+    options = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": 999, "max_new_tokens": 20}
+    generated = stock_model(model_folder()).generate(ids, attention_mask=torch.ones_like(ids), **options)
+    assert turn.sampled_ids == tuple(generated[0, ids.shape[1] :].tolist())
+
+
+def test_a_turn_ends_at_its_first_stop_id_and_keeps_it(policy):
+    turns = sample(policy)
+    assert len({turn.sampled_ids[-1] for turn in turns if turn.stop_reason == "stop"}) > 1
+    for turn in turns:
+        assert not STOP_IDS & set(turn.sampled_ids[:-1])
+        assert (turn.stop_reason == "stop") == (turn.sampled_ids[-1] in STOP_IDS)
+        assert turn.stop_reason == "stop" or len(turn.sampled_ids) == 20
+
+
+def test_a_stop_id_at_the_last_position_is_not_truncation(policy):
+    index, length = next((i, len(t.sampled_ids)) for i, t in enumerate(sample(policy)) if 2 < len(t.sampled_ids) < 20)
+    assert sample(policy, max_new_tokens=length)[index].stop_reason == "stop"
+    assert sample(policy, max_new_tokens=length - 1)[index].stop_reason == "length"
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_prompts_are_computed_once_and_finished_rows_leave_the_batch(shared, monkeypatch):
+    monkeypatch.setattr("steadyrl.sampling.local.ACCELERATOR_TOKENS_PER_LOOK", 1)
+    policy, seen = make_policy(make_recipe(memory={"share_prefix": shared})), []
+    policy.network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    turns = sample(policy, rows=12)
+    assert sum(seen) == sum(len(r.prompt.ids) for r in REQUESTS) + sum(len(turn.sampled_ids) - 1 for turn in turns)
+
+
+def test_sampling_recovers_from_running_out_of_memory(policy):
+    def limit(_, inputs):
+        if inputs[0].shape[0] > 4:
+            raise torch.OutOfMemoryError("out of memory")
+
+    expected, findings = sample(policy), []
+    with policy.network.model.get_input_embeddings().register_forward_pre_hook(limit):
+        turns = sample(policy, notify=findings.append)
+    assert [turn.sampled_ids for turn in turns] == [turn.sampled_ids for turn in expected]
+    assert [finding.rule for finding in findings] == ["out-of-memory"] * 2
+
+
+def test_logits_that_are_not_finite_stop_the_run():
+    policy = make_policy(make_recipe())
+    policy.network.model.lm_head.weight.data[7] = torch.nan
+    with pytest.raises(RunError, match="no longer finite"):
+        sample(policy)

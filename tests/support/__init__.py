@@ -1,0 +1,1 @@
+"""Tiny models and independent references, shared by the tests."""
