@@ -30,7 +30,7 @@ def project(tmp_path):
     folder.mkdir()
     (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     (folder / "rewards.py").write_text(
-        "def score(prompts, completions, **columns):\n    return [sum(map(ord, text)) % 7 / 6 for text in completions]\n"
+        "def score(prompts, completions, **columns):\n    return [sum(map(ord, c)) % 7 / 6 for c in completions]\n"
     )
     (folder / "recipe.yaml").write_text(
         f"model: {{name: {model_folder()}, dtype: float32, device: {DEVICE}}}\n"

@@ -9,6 +9,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.recipe import Sampling
+from steadyrl.model import thin_products
 from steadyrl.model.scoring import score_tokens
 from steadyrl.sampling.draw import Drawer
 from steadyrl.sampling.local import LocalSampler
@@ -126,6 +127,21 @@ def test_sampling_recovers_from_running_out_of_memory(policy):
         turns = sample(policy, notify=findings.append)
     assert [turn.sampled_ids for turn in turns] == [turn.sampled_ids for turn in expected]
     assert [finding.rule for finding in findings] == ["out-of-memory"] * 2
+
+
+@pytest.mark.skipif(not thin_products.available(), reason="needs oneDNN on x86")
+def test_packed_weights_give_the_same_logprobs_and_are_never_stale(monkeypatch):
+    monkeypatch.setattr(thin_products, "MIN_WEIGHT_VALUES", 1)
+    policy = make_policy(make_recipe("qwen2", model={"dtype": "float32", "device": "cpu"}))
+    stock = stock_model(model_folder("qwen2"))
+    for _ in range(2):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            turns = sample(policy, max_new_tokens=4)
+        assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
+        for turn in turns:
+            assert reference.logprobs(stock, turn).tolist() == pytest.approx(turn.logprobs, abs=2e-5)
+        for weight in (*policy.network.model.parameters(), *stock.parameters()):
+            weight.data *= 1.1
 
 
 def test_logits_that_are_not_finite_stop_the_run():

@@ -64,7 +64,7 @@ def test_parquet_files_and_dataset_folders_with_splits(tmp_path):
     for source in ("a.parquet", "saved@test", "hub@test"):
         assert as_rows(load(str(tmp_path / source))) == ROWS
     assert as_rows(load(str(tmp_path / "hub"))) == ROWS[1:]
-    with pytest.raises(InputError, match="no split called tset. Did you mean test"):
+    with pytest.raises(InputError, match=r"no split called tset\. Did you mean test"):
         load(str(tmp_path / "saved@tset"))
 
 

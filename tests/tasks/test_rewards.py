@@ -65,11 +65,12 @@ def test_a_reward_is_called_as_trl_calls_it():
         "async def f(completions, answer): return [c == a for c, a in zip(completions, answer)]",
         "import numpy\ndef f(completions, answer): return numpy.array(completions) == numpy.array(answer)",
         "def f(completion, answer): return completion == answer",
-        "def f(reward_inputs, bonus=0): return [{'overall': r['response'] == r['ground_truth']} for r in reward_inputs]",
+        "def f(reward_inputs, b=0): return [{'overall': r['response'] == r['ground_truth']} for r in reward_inputs]",
         "REWARD_TYPE = 'sequential'\ndef f(r): return {'overall': r['response'] == r['ground_truth'], 'format': 1}",
         "def f(data_source, solution_str, ground_truth, extra_info=None): return solution_str == ground_truth",
-        "async def f(solution_str, ground_truth, **kwargs): return {'score': solution_str == ground_truth, 'pred': 'x'}",
-        "def f(data_sources, solution_strs, ground_truths, extra_infos): return map(str.__eq__, solution_strs, ground_truths)",
+        "async def f(solution_str, ground_truth, **kw): return {'score': solution_str == ground_truth, 'pred': 'x'}",
+        "def f(data_sources, solution_strs, ground_truths, extra_infos):\n"
+        "  return map(str.__eq__, solution_strs, ground_truths)",
     ],
 )
 def test_functions_written_for_other_trainers_run_unchanged(source):

@@ -1,6 +1,7 @@
 """A transformers model with its device and precision, cut into its layers and its output head."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from steadyrl.model.attention import at_least_float32
+from steadyrl.model.thin_products import packed_linear_layers
 
 
 class Network:
@@ -25,6 +27,12 @@ class Network:
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts of the weights are kept until the outermost of these blocks ends."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
+        with torch.no_grad(), self.autocast(), packed_linear_layers(self.model, self.compute_dtype):
+            yield
 
     def run_layers(self, **inputs: Any) -> Any:
         with self.autocast():

@@ -38,7 +38,7 @@ class LocalSampler:
         turns: list[Turn] = []
 
         def finish(size: int) -> None:
-            with torch.no_grad(), self._policy.network.autocast():
+            with self._policy.network.decoding():
                 for batch in self._batches(rows[len(turns) :], size):
                     turns.extend(self._generate(batch, settings))
 
