@@ -1,0 +1,52 @@
+"""What only a GPU can show. With STEADYRL_TEST_DEVICE=cuda the rest of the suite runs on it too."""
+
+import gc
+
+import pytest
+import torch
+
+import steadyrl
+from tests.support.runs import largest_difference, metrics, read_lines
+from tests.support.tiny import SHARED_FAMILIES, Recorder, model_folder, train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verify_passes_with_the_fused_kernels(project, family, dtype):
+    overrides = [f"model.name={model_folder(family)}", f"model.dtype={dtype}", "model.device=cuda"]
+    verification = steadyrl.verify(project, overrides, quiet=True)
+    assert [check for check in verification.checks if not check.ok] == []
+
+
+def test_a_gpu_samples_the_tokens_that_a_cpu_does_and_resumes_its_run():
+    for device in ("cpu", "cuda"):
+        train(device, model={"device": device}, run={"steps": 1})
+    cpu, cuda = ([line["completion"] for line in read_lines(f"{run}/episodes/step-000001.jsonl")] for run in ("cpu", "cuda"))
+    assert cpu == cuda
+    train("cpu", model={"device": "cuda"}, resume=True)
+    train("cuda", model={"device": "cpu"}, resume=True)
+    assert [line["reward"] for line in metrics("cpu")] == [line["reward"] for line in metrics("cuda")]
+
+
+def test_really_running_out_of_memory_gives_the_same_update():
+    sections = {
+        "model": {"name": model_folder(intermediate_size=16384), "device": "cuda", "dtype": "float64"},
+        "batch": {"prompts_per_step": 4, "group_size": 32},
+        "sampling": {"max_new_tokens": 32},
+        "memory": {"update_micro_batch": 128},
+        "run": {"steps": 1},
+    }
+    train("roomy", **sections)
+    gc.collect()
+    torch.cuda.empty_cache()
+    recorder = Recorder()
+    torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        train("tight", callbacks=[recorder], **sections)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert recorder.messages("out-of-memory")
+    assert metrics("tight")[0]["grad_norm"] == pytest.approx(metrics("roomy")[0]["grad_norm"], rel=1e-6)
+    assert largest_difference("tight/final", "roomy/final") < 1e-4
