@@ -60,20 +60,20 @@ def main() -> int:
     for workload in options.workloads:
         print(f"\n{workload} prompts: time a step, sampled tokens a step, peak memory", flush=True)
         trial = Trial("steadyrl", workload, options.model, options.device, options.dtype, options.steps + 1)
-        ours = measure(trial, "steadyrl")
-        peers = [
-            measure(
-                replace(trial, trainer="TRL", micro_batch=size, continuous_batching=continuous),
-                f"TRL, micro-batch {size}" + (", continuous batching" if continuous else ""),
-            )
-            for continuous in sorted({False, options.trl_continuous_batching})
-            for size in options.trl_micro_batches
-        ]
+        ours, peers = [], []
+        for continuous in sorted({False, options.trl_continuous_batching}):
+            for size in options.trl_micro_batches:
+                # In turns, so that a machine whose speed drifts treats both alike.
+                ours.append(measure(trial, "steadyrl"))
+                label = f"TRL, micro-batch {size}" + (", continuous batching" if continuous else "")
+                peer = replace(trial, trainer="TRL", micro_batch=size, continuous_batching=continuous)
+                peers.append(measure(peer, label))
         fastest = min(filter(None, peers), key=lambda result: result.step_seconds, default=None)
-        if ours is None or fastest is None:
+        if None in ours or fastest is None:
             return 1
-        speed, memory = fastest.step_seconds / ours.step_seconds, ours.peak_gb / fastest.peak_gb
-        print(f"  steadyrl is {speed:.1f}x as fast as the fastest ({fastest.label}), in {memory:.0%} of its memory")
+        speed = fastest.step_seconds / statistics.fmean(result.step_seconds for result in ours)
+        memory = max(result.peak_gb for result in ours) / fastest.peak_gb
+        print(f"  steadyrl's mean is {speed:.1f}x as fast as {fastest.label}, in {memory:.0%} of its memory")
     return 0
 
 

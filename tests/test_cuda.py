@@ -1,13 +1,18 @@
 """What only a GPU can show. With STEADYRL_TEST_DEVICE=cuda the rest of the suite runs on it too."""
 
 import gc
+import itertools
 
 import pytest
 import torch
 
 import steadyrl
+from steadyrl.core.episodes import Prompt
+from steadyrl.core.recipe import Sampling
+from steadyrl.sampling.local import LocalSampler
+from steadyrl.sampling.sampler import Request
 from tests.support.runs import largest_difference, metrics, read_lines
-from tests.support.tiny import SHARED_FAMILIES, Recorder, model_folder, train
+from tests.support.tiny import SHARED_FAMILIES, Recorder, make_policy, make_recipe, model_folder, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -18,12 +23,31 @@ def test_verify_passes_with_the_fused_kernels(project, family, dtype):
     overrides = [f"model.name={model_folder(family)}", f"model.dtype={dtype}", "model.device=cuda"]
     verification = steadyrl.verify(project, overrides, quiet=True)
     assert [check for check in verification.checks if not check.ok] == []
+    assert "prompt-computed-once" in [check.name for check in verification.checks], "the shared path was taken"
+
+
+@pytest.mark.parametrize("fault", [None, "waits for the device", "reads the host"])
+def test_decoding_is_replayed_as_a_graph_unless_the_trial_fails(fault, monkeypatch):
+    replays, replay, calls = [], torch.cuda.CUDAGraph.replay, itertools.count(1)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    policy = make_policy(make_recipe(model={"device": "cuda"}))
+
+    def meddle(_, inputs, output):
+        return output * (float(output.sum() * 0 + 1) if fault == "waits for the device" else next(calls))
+
+    if fault:
+        policy.network.model.model.norm.register_forward_hook(meddle)
+    replays.clear()
+    LocalSampler(policy, (), "auto", print).sample([Request(Prompt("", (5, 6)), (0, 1))], Sampling(max_new_tokens=20))
+    assert len(replays) == {None: 20, "waits for the device": 0, "reads the host": 1}[fault]
 
 
 def test_a_gpu_samples_the_tokens_that_a_cpu_does_and_resumes_its_run():
     for device in ("cpu", "cuda"):
         train(device, model={"device": device}, run={"steps": 1})
-    cpu, cuda = ([line["completion"] for line in read_lines(f"{run}/episodes/step-000001.jsonl")] for run in ("cpu", "cuda"))
+    cpu, cuda = (
+        [line["completion"] for line in read_lines(f"{run}/episodes/step-000001.jsonl")] for run in ("cpu", "cuda")
+    )
     assert cpu == cuda
     train("cpu", model={"device": "cuda"}, resume=True)
     train("cuda", model={"device": "cpu"}, resume=True)

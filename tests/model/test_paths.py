@@ -39,8 +39,8 @@ def load(family, shared, **memory):
     findings = []
     memory["share_prefix"] = shared or family in PLAIN_FAMILIES
     policy = make_policy(make_recipe(family, model={"dtype": dtype}, memory=memory), findings.append)
+    assert [finding.message for finding in findings] == []
     assert policy.path.shares_prefix == shared
-    assert not findings
     return policy, stock_model(model_folder(family), getattr(torch, dtype))
 
 

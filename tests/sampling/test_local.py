@@ -10,7 +10,9 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from steadyrl.core.errors import RunError
 from steadyrl.core.recipe import Sampling
 from steadyrl.model import thin_products
+from steadyrl.model.graphs import Graphs
 from steadyrl.model.scoring import score_tokens
+from steadyrl.model.shared_cache import SharedCache
 from steadyrl.sampling.draw import Drawer
 from steadyrl.sampling.local import LocalSampler
 from steadyrl.sampling.sampler import Request
@@ -47,6 +49,14 @@ def test_a_rollouts_tokens_do_not_depend_on_what_is_sampled_beside_it(policy, ro
     requests = [Request(REQUESTS[index].prompt, REQUESTS[index].seeds[:size]) for index in order]
     expected = [whole[5 * index + at].sampled_ids for index in order for at in range(size)]
     assert [turn.sampled_ids for turn in sample(policy, requests, rows)] == expected
+
+
+def test_steady_shapes_change_no_token(policy, monkeypatch):
+    """What a CUDA graph needs of the cache, shown on any device."""
+    expected, make_room = sample(policy), SharedCache.make_room
+    monkeypatch.setattr(SharedCache, "make_room", lambda self, steady_shapes: make_room(self, True))
+    for turn, other in zip(sample(policy), expected, strict=True):
+        assert (turn.sampled_ids, turn.logprobs) == (other.sampled_ids, pytest.approx(other.logprobs, abs=1e-6))
 
 
 def test_both_paths_sample_the_same_tokens(policy):
@@ -111,6 +121,8 @@ def test_a_stop_id_at_the_last_position_is_not_truncation(policy):
 @pytest.mark.parametrize("shared", [True, False])
 def test_prompts_are_computed_once_and_finished_rows_leave_the_batch(shared, monkeypatch):
     monkeypatch.setattr("steadyrl.sampling.local.ACCELERATOR_TOKENS_PER_LOOK", 1)
+    monkeypatch.setattr("steadyrl.sampling.local.ACCELERATOR_SHARE_TO_LEAVE", 0)
+    monkeypatch.setattr(Graphs, "capture", lambda _, step, example: step)  # a replay runs no hooks
     policy, seen = make_policy(make_recipe(memory={"share_prefix": shared})), []
     policy.network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     turns = sample(policy, rows=12)

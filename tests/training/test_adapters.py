@@ -1,3 +1,5 @@
+import shutil
+
 import peft
 import pytest
 import torch
@@ -32,7 +34,8 @@ def trained_adapter():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_merged_export_equals_the_adapter_export(dtype):
     merged = train("merged", model=LORA | {"dtype": dtype}).final
-    adapter = train("adapter", model=LORA | {"dtype": dtype, "export": "adapter"}).final
+    shutil.copytree("merged", "adapter")
+    adapter = train("adapter", model=LORA | {"dtype": dtype, "export": "adapter"}, resume=True).final
     assert all("lora_" in name and tensor.dtype == torch.float32 for name, tensor in weights(adapter).items())
 
     base = stock_model(model_folder(), getattr(torch, dtype)).double()

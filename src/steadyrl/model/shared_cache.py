@@ -8,19 +8,22 @@ from torch import Tensor, nn
 
 from steadyrl.model.attention import KeysAndValues, Rules, attention_logits
 
-_FIRST_CAPACITY_TOKENS = 64
+_FIRST_CAPACITY_TOKENS = 128
 
 
 class SharedCache:
-    """Prompts are padded on the left and all rows advance together, so one slice serves as every row's window."""
+    """Prompts are padded on the left and all rows advance together, so a column's age is the same in every row."""
 
     def __init__(self, prompts: KeysAndValues, prompt_lengths: Sequence[int], owners: Sequence[int]) -> None:
         """`prompts` holds [prompts, kv heads, longest, width]; `owners` gives each row's prompt."""
-        self.own_tokens = 0
         self._prompts = prompts
-        self._own: KeysAndValues = {}
         self._prompt_lengths, self._owners = list(prompt_lengths), list(owners)
-        self._device = next(iter(prompts.values()))[0].device
+        first_key = next(iter(prompts.values()))[0]
+        self._device, self._longest = first_key.device, first_key.shape[2]
+        self._own: KeysAndValues = {}
+        self._own_tokens = self._capacity = self._span = 0
+        self._at = torch.zeros(1, dtype=torch.long, device=self._device)  # the column being written
+        self._masks: dict[int | None, Tensor] = {}
         self._arrange()
 
     def _arrange(self) -> None:
@@ -33,17 +36,14 @@ class SharedCache:
             filled[owner] += 1
         in_order = slots == list(range(len(filled) * self._width))
         self._slots = None if in_order else torch.tensor(slots, device=self._device)
-        longest = next(iter(self._prompts.values()))[0].shape[2]
-        starts = longest - torch.tensor(self._prompt_lengths, device=self._device)
-        padding = torch.arange(longest, device=self._device) < starts[:, None, None, None]
-        self._padding = padding if min(self._prompt_lengths) < longest else None
+        self._row_prompt_lengths = torch.tensor([[self._prompt_lengths[o]] for o in self._owners], device=self._device)
 
     def keep(self, rows: Sequence[int]) -> None:
         """Continue with these rows, in this order. Only the rows that change place are copied."""
         if moves := [(to, source) for to, source in enumerate(rows) if to != source]:
             to, source = torch.tensor(moves, device=self._device).unbind(1)
             for cache in (cache for pair in self._own.values() for cache in pair):
-                cache[to, :, : self.own_tokens] = cache[source, :, : self.own_tokens]
+                cache[to, :, : self._own_tokens] = cache[source, :, : self._own_tokens]
         self._owners = [self._owners[row] for row in rows]
         live = sorted(set(self._owners))
         if 2 * len(live) <= len(self._prompt_lengths):  # worth a copy of the prompts that remain
@@ -54,39 +54,56 @@ class SharedCache:
             self._owners = [renumbered[owner] for owner in self._owners]
         self._arrange()
 
+    def make_room(self, steady_shapes: bool) -> tuple[int, int]:
+        """Prepare for one more token in each row, and return the rows and columns that attention will cover.
+
+        With `steady_shapes` it also covers unwritten columns, masked, so that one captured graph serves many tokens.
+        """
+        rows, used = len(self._owners), self._own_tokens
+        if used == self._capacity:
+            self._capacity = max(_FIRST_CAPACITY_TOKENS, used + used // 2)
+            for layer, pair in self._prompts.items():
+                key, value = (like.new_zeros(rows, like.shape[1], self._capacity, like.shape[3]) for like in pair)
+                for new, old in zip((key, value), self._own.get(layer, ()), strict=False):
+                    new[:, :, :used] = old[:rows]
+                self._own[layer] = key, value
+        self._at.fill_(used)
+        self._own_tokens += 1
+        self._span = self._capacity if steady_shapes else self._own_tokens
+        return rows, self._span
+
+    def begin_pass(self) -> Tensor:
+        """The new tokens' positions, [rows, 1]. From here on nothing reads a value that lives on the host."""
+        self._masks.clear()
+        return self._row_prompt_lengths + self._at
+
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
         rows, heads, _, width = query.shape
         query = query.reshape(rows, key.shape[1], -1, width)  # [rows, kv heads, heads per kv head, width]
-        own_key, own_value = self._append(layer, key, value)
         prompt_key, prompt_value = self._prompts[layer]
-        padding = self._padding
-        if rules.window_tokens is not None:
-            own_key, own_value = own_key[:, :, -rules.window_tokens :], own_value[:, :, -rules.window_tokens :]
-            start = max(0, prompt_key.shape[2] - (rules.window_tokens - own_key.shape[2]))
-            prompt_key, prompt_value = prompt_key[:, :, start:], prompt_value[:, :, start:]
-            padding = None if padding is None else padding[..., start:]
-
-        prompt_logits = attention_logits(self._to_grid(query), prompt_key, rules)
-        if padding is not None:
-            prompt_logits.masked_fill_(padding, -torch.inf)
-        logits = [self._to_rows(prompt_logits), attention_logits(query, own_key, rules)]
+        own_key, own_value = (
+            cache[:rows, :, : self._span].index_copy_(2, self._at, new)
+            for cache, new in zip(self._own[layer], (key, value), strict=True)
+        )
+        prompt_logits = self._to_rows(attention_logits(self._to_grid(query), prompt_key, rules))
+        logits = torch.cat([prompt_logits, attention_logits(query, own_key, rules)], dim=-1)
+        logits.masked_fill_(self._hidden_columns(rules.window_tokens), -torch.inf)
         if rules.sinks is not None:
-            logits.append(rules.sinks.view(1, *query.shape[1:3], 1).expand(rows, -1, -1, -1))
-        weights = torch.cat(logits, dim=-1).softmax(dim=-1).to(value.dtype).split([x.shape[-1] for x in logits], -1)
-        output = self._to_rows(self._to_grid(weights[0]) @ prompt_value) + weights[1] @ own_value
+            logits = torch.cat([logits, rules.sinks.view(1, *query.shape[1:3], 1).expand(rows, -1, -1, -1)], dim=-1)
+        weights = logits.softmax(dim=-1).to(value.dtype)
+        output = self._to_rows(self._to_grid(weights[..., : self._longest]) @ prompt_value)
+        output = output + weights[..., self._longest : self._longest + self._span] @ own_value
         return torch.reshape(output, (rows, 1, heads, -1))
 
-    def _append(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        rows, at = key.shape[0], self.own_tokens
-        if layer not in self._own or self._own[layer][0].shape[2] == at:
-            capacity = max(_FIRST_CAPACITY_TOKENS, at + at // 2)
-            grown = [new.new_empty(rows, new.shape[1], capacity, new.shape[3]) for new in (key, value)]
-            for cache, old in zip(grown, self._own.get(layer, ()), strict=False):
-                cache[:, :, :at] = old[:rows]
-            self._own[layer] = grown[0], grown[1]
-        keys, values = (cache[:rows, :, : at + 1] for cache in self._own[layer])
-        keys[:, :, at:], values[:, :, at:] = key, value
-        return keys, values
+    def _hidden_columns(self, window_tokens: int | None) -> Tensor:
+        """[rows, 1, 1, columns]: padding, columns not yet written, and whatever has left the window."""
+        if window_tokens not in self._masks:
+            columns = torch.arange(-self._longest, self._span, device=self._device)
+            hidden = (columns < -self._row_prompt_lengths) | (columns > self._at)
+            if window_tokens is not None:
+                hidden |= columns <= self._at - window_tokens
+            self._masks[window_tokens] = hidden[:, None, None]
+        return self._masks[window_tokens]
 
     def _to_grid(self, tensor: Tensor) -> Tensor:
         """[rows, kv heads, n, last] to [prompts, kv heads, rows per prompt * n, last]."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.model.attention import KeysAndValues, Layout, at_least_float32
+from steadyrl.model.graphs import Graphs, Step
 from steadyrl.model.network import Network
 from steadyrl.model.packed import PackedLayout, Segment
 from steadyrl.model.path import Pass
@@ -22,6 +24,7 @@ class SharedPath:
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._graphs = Graphs(network.device)
 
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
         bundles: dict[Prompt, list[int]] = {}
@@ -85,12 +88,13 @@ class SharedPath:
             torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
 
     def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> "SharedDecoder":
-        return SharedDecoder(self._network, prompts, owners)
+        return SharedDecoder(self._network, self._graphs, prompts, owners)
 
 
 class SharedDecoder:
-    def __init__(self, network: Network, prompts: Sequence[Prompt], owners: Sequence[int]) -> None:
-        self._network = network
+    def __init__(self, network: Network, graphs: Graphs, prompts: Sequence[Prompt], owners: Sequence[int]) -> None:
+        self._network, self._graphs = network, graphs
+        self._captured: dict[tuple[int, int], Step] = {}  # by shape; only the latest is kept
         lengths = [len(prompt.ids) for prompt in prompts]
         longest = max(lengths)
         cache: KeysAndValues = {}
@@ -111,17 +115,21 @@ class SharedDecoder:
                 for padded, packed in zip(cache[layer], pair, strict=True):
                     padded[rows, :, columns] = packed[0].transpose(0, 1)
         self._cache = SharedCache(cache, lengths, owners)
-        self._positions = torch.tensor([lengths[owner] for owner in owners], device=network.device)
         self.hidden = _rows(torch.cat(last_states), owners)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._cache.keep(rows)
-        self._positions = _rows(self._positions, rows)
+        self._captured = {}
 
     def advance(self, tokens: Tensor) -> None:
-        positions = self._positions + self._cache.own_tokens
-        self.hidden = _run(self._network, tokens[:, None], positions[:, None], self._cache)[:, 0]
-        self._cache.own_tokens += 1
+        shape = self._cache.make_room(steady_shapes=self._graphs.enabled)
+        if shape not in self._captured:
+            self._captured = {shape: self._graphs.capture(partial(_decode, self._network, self._cache), tokens)}
+        self.hidden = self._captured[shape](tokens)
+
+
+def _decode(network: Network, cache: SharedCache, tokens: Tensor) -> Tensor:
+    return _run(network, tokens[:, None], cache.begin_pass(), cache)[:, 0]
 
 
 def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:

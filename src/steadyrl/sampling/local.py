@@ -18,6 +18,8 @@ from steadyrl.sampling.sampler import Request
 
 # Looking for finished rows makes the host wait for the device, so on an accelerator it is done only so often.
 ACCELERATOR_TOKENS_PER_LOOK = 8
+# A smaller batch needs a new CUDA graph, so there finished rows leave once they are this share of the batch.
+ACCELERATOR_SHARE_TO_LEAVE = 0.25
 
 
 class LocalSampler:
@@ -64,6 +66,7 @@ class LocalSampler:
         drawer = Drawer([seed for _, seed in batch], settings)
         stop_ids = torch.tensor(sorted(self._stop_ids), dtype=torch.long, device=device)
         tokens_per_look = 1 if device.type == "cpu" else ACCELERATOR_TOKENS_PER_LOOK
+        share_to_leave = 0.0 if device.type == "cpu" else ACCELERATOR_SHARE_TO_LEAVE
 
         tokens = torch.zeros(len(batch), settings.max_new_tokens, dtype=torch.long, device=device)
         logprobs = torch.zeros_like(tokens, dtype=torch.promote_types(network.compute_dtype, torch.float32))
@@ -78,7 +81,7 @@ class LocalSampler:
             if at + 1 == settings.max_new_tokens:
                 break
             stopped |= (drawn.tokens[:, None] == stop_ids).any(dim=1)
-            if at % tokens_per_look == 0 and any(finished := stopped.tolist()):
+            if at % tokens_per_look == 0 and sum(finished := stopped.tolist()) > share_to_leave * len(live):
                 if not (kept := _survivors(finished)):
                     break
                 decoder.keep(kept)

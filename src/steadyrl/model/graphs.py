@@ -1,0 +1,79 @@
+"""Replays a decoding pass as a CUDA graph. Launched one by one, its small kernels leave a GPU mostly idle."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Graphs:
+    """Captures steps for one model, once a trial has shown that a replay gives what the plain pass gives."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.enabled = device.type == "cuda"
+        self._device, self._tried = device, False
+        self._stream = torch.cuda.Stream(device) if self.enabled else None
+        self._last: torch.cuda.CUDAGraph | None = None  # keeps one pool of memory alive for all captures
+
+    def capture(self, step: Step, example: Tensor) -> Step:
+        """`step` must be safe to repeat. The result serves while the tensors that it reads keep their place."""
+        if not self.enabled:
+            return step
+        with torch.cuda.device(self._device):
+            if self._tried:
+                return self._record(step, example)
+            try:
+                with self._on_side_stream(), _without_waiting():
+                    expected = step(example)
+            except RuntimeError as error:
+                if "synchronizing" not in str(error):
+                    raise
+                self.enabled = False  # the model reads values on the host, as some route their experts
+                return step
+            replay = self._record(step, example)
+            self._tried, self.enabled = True, torch.allclose(replay(example), expected, rtol=1e-2, atol=1e-3)
+            return replay if self.enabled else step
+
+    def _record(self, step: Step, example: Tensor) -> Step:
+        inputs, graph = example.clone(), torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph(), which empties the allocator's cache each time.
+        with self._on_side_stream():
+            graph.capture_begin(self._last and self._last.pool(), capture_error_mode="thread_local")
+            try:
+                outputs = step(inputs)
+            finally:
+                graph.capture_end()
+        self._last = graph
+
+        def replay(tokens: Tensor) -> Tensor:
+            inputs.copy_(tokens)
+            graph.replay()
+            return outputs.clone()  # the next replay writes over it
+
+        return replay
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.synchronize()
+
+
+@contextmanager
+def _without_waiting() -> Iterator[None]:
+    """Make any operation that waits for the device raise now, since inside a capture it could not be recovered from."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
