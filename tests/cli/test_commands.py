@@ -48,6 +48,15 @@ def test_data_stays_text_on_the_terminal(steadyrl, project):
     assert code == 0 and r"[/bold] \x1b[2J :smile:" in out
 
 
+def test_a_run_outlives_an_ascii_locale_and_the_reader_of_its_output(project):
+    (project.parent / "tasks.jsonl").write_text(json.dumps({"prompt": "café"}))
+    command = [sys.executable, "-m", "steadyrl", "train", project]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONIOENCODING": "ascii"}) as process:
+        assert any(rb"caf\xe9" in line for line in process.stdout)
+        process.stdout.close()
+    assert process.returncode == 0 and (project.parent / "run/final").exists()
+
+
 def test_a_terminal_gets_a_live_display(project):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "steadyrl", "train", project]

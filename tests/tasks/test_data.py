@@ -38,7 +38,7 @@ def as_rows(tasks):
         ("a.csv", CSV),
         ("a.csv", "My tasks, exported today\n\n" + CSV + ",\n\n"),
         ("a.csv", "Prompt\n" + CSV),
-        ("a.csv", CSV.replace("prompt,answer", " Prompt , ANSWER")),
+        ("a.csv", CSV.replace("prompt,answer", " Prompt , ANSWER").replace("007", " 007 ")),
         ("a.csv", 'sep=;\nprompt;answer;;\n"Café, ""two"";\nlines";007;;\nprompt;answer;;\nb;1,5;;\n'),
         ("a.csv", ',prompt,answer\n0,"Café, ""two"";\nlines",007\n1,b,"1,5"\n'),
         ("a.tsv", 'answer\tprompt\n007\t"Café, ""two"";\nlines"\n1,5\tb\n'),

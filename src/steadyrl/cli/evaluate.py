@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, stdout_kept_clear
-from steadyrl.core.files import to_json
+from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
 from steadyrl.core.text import excerpt
 
 
@@ -27,7 +26,7 @@ def command(
     with stdout_kept_clear(as_json):
         evaluation = evaluate(recipe, overrides or (), weights=model)
     if as_json:
-        print(to_json(asdict(evaluation), indent=2))
+        print_json(asdict(evaluation))
         return
     printer = Printer()
     for example in evaluation.examples:

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, stdout_kept_clear
+from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
 from steadyrl.core.errors import Interrupted
-from steadyrl.core.files import to_json
 
 
 def command(
@@ -30,4 +29,4 @@ def command(
         print(stop, file=sys.stderr)
         raise typer.Exit(128 + stop.signal_number) from None
     if as_json:
-        print(to_json(asdict(result), indent=2))
+        print_json(asdict(result))

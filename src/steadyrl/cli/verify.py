@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 import typer
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, stdout_kept_clear
-from steadyrl.core.files import to_json
+from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
 
 
 def command(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -16,7 +15,7 @@ def command(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = F
     with stdout_kept_clear(as_json):
         verification = verify(recipe, overrides or ())
     if as_json:
-        print(to_json({"ok": verification.ok, **asdict(verification)}, indent=2))
+        print_json({"ok": verification.ok, **asdict(verification)})
     else:
         printer = Printer()
         printer.say(f"{'':<6}{'check':<26}{'difference':>10}{'tolerance':>11}", "bold")

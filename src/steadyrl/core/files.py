@@ -12,9 +12,9 @@ from typing import Any
 PARTIAL = ".partial"  # the suffix of anything half written or half removed; such a file is never read
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
     """Strict JSON, in which a number that is not finite becomes null."""
-    text = json.dumps(_finite(value), indent=indent, ensure_ascii=False, default=str)
+    text = json.dumps(_finite(value), indent=indent, ensure_ascii=ascii_only, default=str)
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -42,7 +42,7 @@ class Graphs:
         inputs, graph = example.clone(), torch.cuda.CUDAGraph()
         # Not torch.cuda.graph(), which empties the allocator's cache each time.
         with self._on_side_stream():
-            graph.capture_begin(self._last and self._last.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self._last.pool() if self._last else None, capture_error_mode="thread_local")
             try:
                 outputs = step(inputs)
             finally:

@@ -43,7 +43,7 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[Row]:
                     f"{place}: the row has {counted(len(cells), 'cell')} and the header has {len(header)}. "
                     f"Fill in or remove the row, and quote any cell that holds {separator!r}."
                 )
-            yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            yield Row(place, {name: cell.strip(" \xa0") for name, cell in zip(header, cells, strict=False) if name})
 
 
 def _find_header(path: Path, head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:

@@ -1,5 +1,6 @@
 """What a run prints: a live progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 import textwrap
 import time
 from collections import Counter, deque
@@ -20,15 +21,23 @@ MAX_PROMPT_CHARACTERS = 4000
 MAX_REPEATS_OF_A_FINDING = 3
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit here. A run must outlive a reader such as `tee`, which Ctrl-C ends first."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Printer(Callback):
     """Prints findings. All text goes out as `Text`, so nothing in data or model output is read as markup."""
 
     def __init__(self, stderr: bool = False) -> None:
-        self.console = Console(stderr=stderr, soft_wrap=True, highlight=False)
+        self.console = _Console(stderr=stderr, soft_wrap=True, highlight=False)
         self._shown: Counter[str] = Counter()
 
     def say(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(printable(text), style=style))
+        encoding = self.console.encoding
+        self.console.print(Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style))
 
     def on_finding(self, finding: Finding) -> None:
         self._shown[finding.rule] += 1
@@ -72,7 +81,7 @@ class Display(Printer):
         if self.console.is_terminal:
             status = TextColumn("{task.description}", markup=False)
             self._bar = Progress(
-                SpinnerColumn(), BarColumn(), MofNCompleteColumn(), status, console=self.console, transient=True
+                SpinnerColumn("line"), BarColumn(), MofNCompleteColumn(), status, console=self.console, transient=True
             )
             self._task = self._bar.add_task("starting", total=self._steps, completed=steps_done)
             self._bar.start()
