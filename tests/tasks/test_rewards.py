@@ -3,8 +3,9 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -140,6 +141,7 @@ def test_a_reward_cannot_change_what_the_next_one_sees():
         (1.0, "returned 1.0 for 4 completions"),
         (None, "returned None for 4 completions"),
         ([0, 0, float("inf"), 0], r"returned inf.*row 2.*'ccc'"),
+        ([0, 0, 0, 1e308], r"returned 1e\+308.*'bad'"),
         ([0, "1", 0, 0], r"returned '1'.*row 1.*'bb'"),
     ],
 )
@@ -177,7 +179,7 @@ FAULTY = """
     import os, re, subprocess, sys
     def score(completions, **columns):
         if "bad" in completions:
-            helper = subprocess.Popen(["sleep", "600"], close_fds=False)
+            helper = subprocess.Popen(["sleep", "600"], close_fds=False, start_new_session=sys.platform == 'linux')
             with open("pids", "a") as pids:
                 print(os.getpid(), helper.pid, file=pids)
             {fault}
@@ -225,14 +227,33 @@ def test_on_error_skip_leaves_out_only_the_sample_at_fault(fault, message):
     assert_all_ended()
 
 
+def test_after_a_failure_the_remaining_samples_are_scored_together():
+    def relative(completions):
+        if "bad" in completions:
+            raise ValueError
+        return [len(text) / max(map(len, completions)) for text in completions]
+
+    assert totals([{"function": relative, "on_error": "skip"}]) == [1 / 3, 2 / 3, 1, None]
+
+
+def test_a_blocking_async_reward_is_blamed_for_the_right_sample():
+    release = threading.Event()
+
+    async def blocks(completion):
+        return completion != "ccc" or release.wait()
+
+    with pytest.raises(RunError, match=r"(?s)timed out.*'ccc'"):
+        score([{"function": blocks, "timeout_seconds": 0.5}])
+    release.set()
+
+
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_function_from_python_meets_its_deadline_too(isolate):
     def stubborn(completion):
         while completion == "bb":
-            try:  # noqa: SIM105
+            with suppress(BaseException):
                 time.sleep(600)
-            except Exception:
-                pass
+            time.sleep(600)
         return 1
 
     with pytest.raises(RunError, match=r"(?s)Reward stubborn timed out.*'bb'"):

@@ -12,7 +12,6 @@ from multiprocessing import Pipe
 from typing import Any, Protocol
 
 import cloudpickle
-import psutil
 
 from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.recipe import RewardSpec
@@ -22,6 +21,7 @@ from steadyrl.tasks.rewards.styles import RewardFunction
 
 IMPORT_DEADLINE_SECONDS = 300.0
 EXIT_GRACE_SECONDS = 1.0
+_REPEAT_SECONDS = 0.2
 
 
 class Runner(Protocol):
@@ -61,20 +61,15 @@ class IsolatedRunner:
     def _start(self) -> Needs:
         self._connection, theirs = Pipe()
         with theirs:
-            self._worker = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "steadyrl.tasks.rewards.worker", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            module = "steadyrl.tasks.rewards.worker"
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(entry) for entry in sys.path if entry)},
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=2,  # standard output may be carrying JSON
-                process_group=0,  # out of Ctrl-C's reach, and killable with all that it starts
+                start_new_session=True,  # out of Ctrl-C's reach, so that a step can finish
             )
-        # The guard's input closes however the trainer ends, kill -9 included, and it then kills the worker's group.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP TERM; read _; kill -s KILL 0"],
-            stdin=subprocess.PIPE,
-            process_group=self._worker.pid,
-        )
         self._running = True
         try:
             self._send(self._greeting, IMPORT_DEADLINE_SECONDS)
@@ -104,38 +99,26 @@ class IsolatedRunner:
 
     def _receive(self) -> Any:
         with suppress(EOFError, OSError):
-            # The worker's own children can hold the connection open after its death, so both are watched.
-            while not self._connection.poll(0.05) and self._worker.poll() is None:
-                if time.monotonic() > self._due:
-                    self.close()
-                    return _timed_out(self._timeout_seconds)
-            if self._connection.poll():
-                reply, self._busy = self._connection.recv(), False
-                return reply
+            if not self._connection.poll(max(0.0, self._due - time.monotonic())):
+                self.close()
+                return _timed_out(self._timeout_seconds)
+            reply, self._busy = self._connection.recv(), False
+            return reply
         self._busy = False
         self.close()
-        code = self._worker.returncode
-        how = f"exit code {code}" if code >= 0 else signal.strsignal(-code)
+        code = self._supervisor.returncode
+        how = signal.strsignal(code - 128) if code - 128 in signal.valid_signals() else f"exit code {code}"
         return Failure(f"crashed its process ({how})", "Mend it, or set on_error: skip for this reward")
 
     def close(self) -> None:
         if not self._running:
             return
-        self._running = False
-        descendants: list[psutil.Process] = []
-        with suppress(psutil.Error):
-            descendants = psutil.Process(self._worker.pid).children(recursive=True)
         self._connection.close()
         if not self._busy:
             with suppress(subprocess.TimeoutExpired):  # lets the user's files flush
-                self._worker.wait(EXIT_GRACE_SECONDS)
-        self._busy = False
-        for process in descendants:  # some may have left the group
-            with suppress(psutil.Error):
-                process.kill()
-        self._guard.communicate()
-        self._worker.kill()
-        self._worker.wait()
+                self._supervisor.wait(EXIT_GRACE_SECONDS)
+        self._running = self._busy = False
+        self._supervisor.communicate(b"stop")
 
 
 class _Deadline(BaseException):
@@ -155,25 +138,30 @@ class LocalRunner:
     def result(self) -> list[Score] | Failure:
         if threading.current_thread() is not threading.main_thread():
             return self._function(self._call)  # Python delivers signals to the main thread alone
-        armed = True
+        thread_id, done, expired = threading.get_ident(), threading.Event(), threading.Event()
 
-        def expire(*_: Any) -> None:
-            if armed:
+        def watch() -> None:
+            # Again and again, since a bare `except:` swallows the first. Not SIGALRM, which rewards use themselves.
+            while not done.wait(_REPEAT_SECONDS if expired.is_set() else self._timeout_seconds):
+                expired.set()
+                signal.pthread_kill(thread_id, signal.SIGVTALRM)
+
+        def interrupt(*_: Any) -> None:
+            if not done.is_set():
                 raise _Deadline
 
-        # Not SIGALRM, which reward functions use for time-outs of their own.
-        previous = signal.signal(signal.SIGVTALRM, expire)
-        timer = threading.Timer(self._timeout_seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+        previous, watcher = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=watch)
+        result: list[Score] | Failure = []
+        watcher.start()
         try:
-            timer.start()
-            return self._function(self._call)
-        except _Deadline:
-            return _timed_out(self._timeout_seconds)
+            with suppress(_Deadline):
+                result = self._function(self._call)
+                done.set()
         finally:
-            armed = False
-            timer.cancel()
-            timer.join()
+            done.set()
+            watcher.join()
             signal.signal(signal.SIGVTALRM, previous)
+        return _timed_out(self._timeout_seconds) if expired.is_set() else result
 
     def close(self) -> None:
         """There is no process to end."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from steadyrl.core.episodes import Episode, Group, Task
@@ -13,12 +14,14 @@ from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.rewards.records import Call, Failure, Sample, Score
+from steadyrl.tasks.rewards.retries import samples_at_fault
 from steadyrl.tasks.rewards.runners import Runner, start_runner
 from steadyrl.tasks.rows import folded
 
 # Unless a reward sets timeout_seconds, a call's deadline grows with the number of completions in it.
 BASE_TIMEOUT_SECONDS = 30.0
 TIMEOUT_SECONDS_PER_SAMPLE = 1.0
+MAX_DEAD_CALLS = 5  # under on_error: skip, a reward that fails on everything this often in a row stops the run
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class _Reward:
         default_seconds = BASE_TIMEOUT_SECONDS + TIMEOUT_SECONDS_PER_SAMPLE * len(call.samples)
         self.runner.submit(call, self.spec.timeout_seconds or default_seconds)
 
-    def retry(self, call: Call, part: range) -> list[Score] | Failure:
-        self.submit(replace(call, samples=call.samples[part.start : part.stop]))
+    def retry(self, call: Call, part: Sequence[int]) -> list[Score] | Failure:
+        self.submit(replace(call, samples=tuple(call.samples[index] for index in part)))
         return self.runner.result()
 
 
@@ -41,6 +44,7 @@ class Scorer:
         self._answer_column = folded(recipe.data.answer_column)
         self._columns: dict[str, None] = {}
         self._rewards: list[_Reward] = []
+        self._dead_calls: dict[str, int] = {}
         try:
             for spec in recipe.rewards:
                 self._rewards.append(self._start(spec, objects))
@@ -81,7 +85,8 @@ class Scorer:
         members = [(*group.episodes, group.greedy) if group.greedy else group.episodes for group in groups]
         tasks = [group.task for group, episodes in zip(groups, members, strict=True) for _ in episodes]
         samples = map(self._sample, tasks, (episode for episodes in members for episode in episodes))
-        call = Call(tuple(samples), steps_done, total_steps, derive_seed(self._seed, "reward", steps_done))
+        seed = derive_seed(self._seed, "reward", steps_done, tasks[0].index)
+        call = Call(tuple(samples), steps_done, total_steps, seed)
         spans: list[range] = []
         for episodes in members:
             start = spans[-1].stop if spans else 0
@@ -102,34 +107,34 @@ class Scorer:
         return Sample(task.prompt, episode.text, ids, episode.truncated, self._columns | dict(task.columns))
 
     def _collect(self, reward: _Reward, call: Call, spans: list[range], tasks: list[Task]) -> list[Score | Failure]:
-        first = reward.runner.result()
+        first, dead_calls = reward.runner.result(), self._dead_calls.pop(reward.spec.name, 0)
         if not isinstance(first, Failure):
             return list(first)
         stops = reward.spec.on_error == "stop"
         if not first.one_sample_can_cause or (stops and first.sample_index is not None):
             raise RunError(_report(reward, first, call, tasks, first.sample_index))
 
-        # The call is made again group by group, then sample by sample in a group that fails.
-        scores: list[Score | Failure] = []
-        for span in spans:
-            result = reward.retry(call, span) if len(spans) > 1 else first
-            if not isinstance(result, Failure):
-                scores.extend(result)
-                continue
-            for index in span:
-                alone = reward.retry(call, range(index, index + 1))
-                if stops and isinstance(alone, Failure):
-                    raise RunError(_report(reward, alone, call, tasks, index))
-                scores.append(alone if isinstance(alone, Failure) else alone[0])
+        retry = partial(reward.retry, call)
+        at_fault = samples_at_fault(retry, spans)
         if stops:
-            raise RunError(_report(reward, first, call, tasks, None))
+            index, failure = next(at_fault, (None, first))
+            raise RunError(_report(reward, failure, call, tasks, index))
 
-        failed = [(index, score) for index, score in enumerate(scores) if isinstance(score, Failure)]
-        index_at_fault, failure = failed[0] if failed else (None, first)
-        left_out = f"It was tried again, and {counted(len(failed), 'rollout')} had to be left out"
-        message = _report(reward, replace(failure, fix=left_out), call, tasks, index_at_fault)
-        self._notify(Finding("reward-failed", "warning", message))
-        return scores
+        failed = dict(at_fault)
+        rest = [index for index in range(len(tasks)) if index not in failed]
+        again = retry(rest) if rest else []
+        scores = dict.fromkeys(rest, again) if isinstance(again, Failure) else dict(zip(rest, again, strict=True))
+        left_out = len(tasks) if isinstance(again, Failure) else len(failed)
+        index, failure = next(iter(failed.items()), (None, first))
+        self._dead_calls[reward.spec.name] = dead_calls + 1 if left_out == len(tasks) else 0
+        if self._dead_calls[reward.spec.name] >= MAX_DEAD_CALLS:
+            fix = f"It has scored nothing in {MAX_DEAD_CALLS} calls in a row. Mend it"
+            raise RunError(_report(reward, replace(failure, fix=fix), call, tasks, index))
+        fix = f"It was tried again, and {counted(left_out, 'rollout')} had to be left out"
+        self._notify(
+            Finding("reward-failed", "warning", _report(reward, replace(failure, fix=fix), call, tasks, index))
+        )
+        return [failed.get(index) or scores[index] for index in range(len(tasks))]
 
     def _combine(self, episodes: Sequence[Episode], by_reward: list[list[Score | Failure]]) -> tuple[Episode, ...]:
         """A reward that gives None for a whole group does not apply to that task, and the others make the total.

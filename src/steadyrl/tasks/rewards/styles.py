@@ -15,6 +15,8 @@ from steadyrl.core.text import counted, excerpt
 from steadyrl.tasks.rewards.lookup import describe_exception
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, Sample, Score
 
+MAX_REWARD = 1e30  # beyond this, float32 has no room left for a gradient
+
 _VERL_TEXT = ("solution_str", "predict_str", "model_output")
 _VERL_BATCH = {
     "data_sources": "data_source",
@@ -46,7 +48,7 @@ class RewardFunction:
         truth = (self._answer_column, "reward_model", "ground_truth")
         if self._style.startswith("easyr1"):
             if len(required) > 1:
-                raise InputError(f"it needs a value for {required[1]}. Give it under the reward's args.")
+                raise InputError(f"it needs a value for {', '.join(required[1:])}. Give each under the reward's args.")
             return Needs((truth,), in_every_row=True)
         aliases: dict[str, tuple[str, ...]] = {"answer": (self._answer_column,)}
         if self._style.startswith("verl"):
@@ -63,7 +65,12 @@ class RewardFunction:
                 return _wrong_shape(excerpt(results), call)
             results = _awaited(list(results.tolist() if hasattr(results, "tolist") else results))
         except (Exception, SystemExit) as error:
-            return Failure(f"raised {describe_exception(error)}", "Mend it, or set on_error: skip for this reward")
+            fix = "Mend it, or set on_error: skip for this reward"
+            if self._style == "trl" and "string indices" in str(error) and isinstance(call.samples[0].prompt, str):
+                fix = (
+                    "It may expect messages: as in TRL, a text prompt gives text completions. Write prompts as messages"
+                )
+            return Failure(f"raised {describe_exception(error)}", fix)
         if len(results) != len(call.samples):
             return _wrong_shape(counted(len(results), "value"), call)
         scores = []
@@ -175,12 +182,12 @@ def _score(result: Any, extra: Mapping[str, Any]) -> Score | None:
             return None
         result, extra = result[main], {**extra, **{key: value for key, value in result.items() if key != main}}
     value = math.nan if result is None else _number(result)
-    if value is None or math.isinf(value):
+    if value is None or abs(value) > MAX_REWARD:
         return None
     numbers = {str(key): _number(item) for key, item in extra.items()}
     return Score(
         None if math.isnan(value) else value,
-        parts={key: number for key, number in numbers.items() if number is not None and math.isfinite(number)},
+        parts={key: number for key, number in numbers.items() if number is not None and abs(number) <= MAX_REWARD},
         notes={str(key): str(item) for key, item in extra.items() if numbers[str(key)] is None},
     )
 
@@ -215,4 +222,5 @@ def _awaited(values: list[Any]) -> list[Any]:
     try:
         return future.result()
     finally:
-        future.cancel()
+        if future.cancel():  # it was abandoned, and may be blocking its loop
+            _event_loop.cache_clear()
