@@ -61,6 +61,7 @@ def test_impossible_plans_are_refused(sections, message):
         ({"algorithm": {"clip_low": 0.8, "clip_high": 1.28}}, "absolute-clip-bounds"),
         ({"optimizer": {"warmup_steps": 99}}, "warmup-outlasts-run"),
         ({"algorithm": {"kl_coef": 0.1, "kl_estimator": "k1"}}, "kl-without-pull"),
+        ({"algorithm": {"preset": "sapo", "clipping": "hard"}}, "preset-overridden"),
     ],
 )
 def test_surprising_plans_get_a_warning(sections, rule):

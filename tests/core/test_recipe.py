@@ -87,6 +87,7 @@ def test_dapo_is_the_whole_paper():
         ("run: {steps: 1}\nrun: {steps: 2}", "recipe.yaml:5: run is already set on line 4"),
         ("run:\n\tsteps: 1", "Indent with spaces"),
         ("run: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("run: !!bool maybe", "not valid YAML"),
         ("run: &a {steps: *a}", "nests more than 32 levels"),
         ("run: " + "[" * 5000 + "]" * 5000, "nests more than 32 levels"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "expands to more"),

@@ -51,6 +51,7 @@ def test_files_give_the_same_tasks_however_they_were_saved(name, content, encodi
 
 def test_a_table_of_one_column_keeps_its_commas():
     assert [task.prompt for task in load("a.csv", 'prompt\nyes, or no?\n"a, b"\n')] == ["yes, or no?", "a, b"]
+    assert len(load("a.csv", "prompt\nfirst\nDefine: quick, prompt, fast\n")) == 2
 
 
 def test_parquet_files_and_dataset_folders_with_splits(tmp_path):

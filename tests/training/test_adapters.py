@@ -73,7 +73,7 @@ def test_an_adapters_gradient_equals_pefts(trained_adapter, checkpointing):
         ({"lora": {"targets": ["no_such_proj"]}}, "model.lora.targets"),
         ({"adapter": "./absent"}, "no adapter_config.json"),
         ({"name": "adapter"}, "Give it as model.adapter"),
-        (LORA | {"adapter": "adapter"}, "Keep one of them"),
+        (LORA | {"adapter": "adapter"}, "Set one of them to null"),
     ],
 )
 def test_adapter_mistakes(trained_adapter, model, message):

@@ -33,7 +33,7 @@ def test_whole_groups_are_kept_by_equality_and_only_the_shortfall_is_sampled():
 @pytest.mark.parametrize("kind", ["right", "wrong"])
 def test_a_constant_reward_ends_at_the_budget_and_says_why(kind):
     """The overlong penalty makes these groups' totals differ, which must not save them."""
-    recorder = dapo(kind, kind, kind, algorithm={"overlong_buffer_tokens": 8})
+    recorder = dapo(*[kind] * 11, algorithm={"overlong_buffer_tokens": 8})
     assert [(line["prompts"], line["updates"]) for line in metrics("run")] == [(8, 0)] * 3
     assert f"trains on 0 of 2 groups. Dropped: 8 all {kind}" in recorder.messages("sampling-budget")[0]
     assert largest_difference("run/final", model_folder()) == 0
@@ -48,14 +48,22 @@ def test_at_the_budget_it_trains_on_what_it_has_and_the_schedule_follows_updates
     assert "trains on 1 of 2 groups. Dropped: 2 all wrong" in recorder.messages("sampling-budget")[1]
 
 
-def test_a_task_that_is_tried_again_gets_new_rollouts():
-    recorder = dapo("wrong", run={"steps": 1})
-    assert len({tuple(episode.turns for episode in group.episodes) for group in recorder.groups[0]}) == 4
+def test_one_task_and_a_group_of_four_is_four_rollouts_here_too():
+    dapo("wrong")
+    assert [line["rollouts"] for line in metrics("run")] == [4, 4, 4]
+
+
+def test_a_group_without_the_filtering_score_is_dropped_and_the_run_goes_on():
+    def judge(prompts):
+        return [{"overall": 1, "acc": at % 2 if prompt == "mixed" else None} for at, prompt in enumerate(prompts)]
+
+    dapo("wrong", "mixed", "mixed", rewards=[judge], algorithm={"filter_reward": "judge/acc"})
+    assert [line["prompts_kept"] for line in metrics("run")] == [2, 2, 2]
 
 
 def test_filtering_by_one_reward():
     rewards = [by_pattern, lambda prompts: list(range(len(prompts)))]
     dapo("wrong", "mixed", "mixed", rewards=rewards, algorithm={"filter_reward": "by_pattern"}, run={"steps": 1})
     assert (metrics("run")[0]["prompts"], metrics("run")[0]["groups_all_wrong"]) == (3, 1)
-    with pytest.raises(steadyrl.RunError, match="Did you mean by_pattern"):
+    with pytest.raises(steadyrl.InputError, match="Did you mean by_pattern"):
         dapo("mixed", algorithm={"filter_reward": "by_patern"}, run={"output": "other"})

@@ -35,6 +35,15 @@ def test_mean_standard_error_and_pass_at_k():
     assert result.pass_at == pytest.approx({1: (0.25 + 2 / 3) / 3, 2: (0.5 + 1) / 3, 4: 0.5})
 
 
+def test_a_reward_gets_no_more_at_once_than_in_a_step():
+    sizes = []
+    evaluate(
+        [lambda prompts: sizes.append(len(prompts)) or [0] * len(prompts)],
+        batch={"prompts_per_step": 1, "group_size": 2},
+    )
+    assert sizes == [2, 1]
+
+
 def test_evaluation_has_its_own_sampling_settings():
     def length(completion_ids):
         return [len(ids) for ids in completion_ids]

@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 import random
 import shutil
 import signal
@@ -6,8 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import steadyrl
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.learning.gradients import Passes
 from tests.support.processes import Command
 from tests.support.runs import largest_difference, metrics, read_lines
 from tests.support.tiny import DEVICE, ROWS, Recorder, model_folder, train
@@ -28,6 +33,7 @@ def contents(folder):
     folder = Path(folder)
     varying = ("run.json", "recipe.yaml", "metrics.jsonl", ".metadata", "README.md", "adapter_config.json")
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in varying]
+    files = [path for path in files if not path.parent.name.startswith("final-step-")]
     best = (folder / "best").readlink() if (folder / "best").exists() else None
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}, metrics(folder), best
 
@@ -117,7 +123,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(project, max_file_bytes):
     assert command.wait() == 1
     assert "File too large" in command.output and "Traceback" not in command.output
     assert [path.name for path in Path("full/checkpoints").iterdir()] == ["step-000002"]
-    steadyrl.train("full/recipe.yaml", ["run.steps=4"], resume=True, quiet=True)
+    steadyrl.train("full", ["run.steps=4"], resume=True, quiet=True)
     assert contents("full") == contents("unbroken")
 
 
@@ -128,6 +134,78 @@ def test_a_failing_reward_saves_the_steps_before_it():
     with pytest.raises(steadyrl.RunError, match=r"(?s)ZeroDivisionError.*Step 2 is saved"):
         train(rewards=[breaks_in_step_three])
     assert Path("run/checkpoints/step-000002/state.json").exists()
+
+
+def test_a_dead_judge_costs_a_bounded_number_of_calls_and_then_stops_the_run():
+    calls = []
+
+    def judge(completions):
+        calls.append(None)
+        raise ConnectionError
+
+    sizes = {"batch": {"prompts_per_step": 5, "group_size": 8}, "run": {"steps": 99}}
+    with pytest.raises(steadyrl.RunError, match=r"(?s)scored nothing in 5 calls.*Step 4 is saved"):
+        train(rewards=[{"function": judge, "on_error": "skip"}], **sizes)
+    assert len(calls) == 5 * (1 + 3 + 3 * 3)
+
+
+@pytest.mark.parametrize(("updates", "saved"), [(1, "Step 3 is saved"), (2, "No step is saved")])
+def test_a_failure_while_learning_saves_unless_the_step_is_half_made(monkeypatch, updates, saved):
+    backward, calls = Passes.backward, itertools.count(1)
+
+    def fail_in_the_fourth_update(*arguments):
+        if next(calls) == 4:
+            raise steadyrl.RunError("Out of memory")
+        return backward(*arguments)
+
+    monkeypatch.setattr(Passes, "backward", fail_in_the_fourth_update)
+    with pytest.raises(steadyrl.RunError, match=saved):
+        train(batch={"updates_per_step": updates}, run={"steps": 9})
+
+
+def test_ruined_weights_never_replace_a_good_checkpoint(monkeypatch):
+    monkeypatch.setattr("steadyrl.learning.learner.learning_rate", lambda _, __, done: 1e-3 if done < 2 else torch.inf)
+    with pytest.raises(steadyrl.RunError, match=r"(?s)no longer finite.*Step 2 is saved"):
+        train(run={"steps": 9, "save_every": 2, "keep_last": 1})
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError(104, "reset"), SystemExit(3)])
+def test_a_callbacks_error_stays_its_own_and_the_step_is_saved(error):
+    class Fails(steadyrl.Callback):
+        def on_step(self, step, metrics):
+            raise error
+
+    with pytest.raises(type(error)):
+        train(callbacks=[Fails()])
+    assert Path("run/checkpoints/step-000001").exists()
+
+
+def test_a_forked_child_does_not_keep_the_lock():
+    folder, (waits, releases) = RunFolder(Path("run")), os.pipe()
+    folder.claim(resume=False)
+    forked, tells = os.pipe()
+    if not (child := os.fork()):
+        os.write(tells, b"!")
+        os.read(waits, 1)
+        os._exit(0)
+    os.read(forked, 1)
+    folder.release()
+    try:
+        assert train().steps == 3
+    finally:
+        os.write(releases, b"!")
+        os.waitpid(child, 0)
+
+
+def test_extending_a_run_sets_its_final_model_aside_and_starts_best_afresh_on_other_tasks():
+    def by_prompt(prompts, trainer_state):
+        return [100.0 if prompt == "easy" else trainer_state.global_step for prompt in prompts]
+
+    train(data={"eval": [{"prompt": "easy"}]}, rewards=[by_prompt], run={"steps": 1})
+    train(data={"eval": [{"prompt": "hard"}]}, rewards=[by_prompt], resume=True)
+    assert Path("run/best").readlink().name == "step-000003"
+    assert largest_difference("run/final-step-000001", "run/checkpoints/step-000001") == 0
 
 
 def test_memory_settings_may_change_and_the_project_may_move(project):

@@ -140,6 +140,8 @@ def test_without_an_output_each_run_gets_a_folder_of_its_own(tmp_path):
         ({"data": {"max_prompt_tokens": 3, "overlong": "drop"}}, "Every row is too long"),
         ({"sampling": {"max_new_tokens": 256}}, "fills the model's context"),
         ({"rewards": ["absent.py:score"]}, "does not exist"),
+        ({"callbacks": [Recorder]}, "Pass an instance"),
+        ({"model": {"lora": object()}}, "model.lora is of type object, but should hold"),
         ({"eval": {"every": 2}}, "Set data.eval"),
         ({"model": {"device": "cuda:99"}}, "no such device"),
         ({}, "Cannot load the weights"),
@@ -163,7 +165,10 @@ def test_data_may_be_a_dataset():
     datasets = pytest.importorskip("datasets")
     train("list")
     train("dataset", data=datasets.Dataset.from_list(ROWS))
-    assert [line["reward"] for line in metrics("list")] == [line["reward"] for line in metrics("dataset")]
+    chats = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS])
+    train("frame", data=chats.to_pandas())
+    rewards = [[line["reward"] for line in metrics(run)] for run in ("list", "dataset", "frame")]
+    assert rewards[0] == rewards[1] == rewards[2]
 
 
 def test_dropout_is_off_so_that_the_ratio_is_one_and_the_kl_zero():

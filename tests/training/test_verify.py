@@ -9,8 +9,7 @@ import steadyrl
 from steadyrl.core.algorithm import PRESETS
 from steadyrl.core.plan import Plan
 from steadyrl.learning import gradients
-from steadyrl.model import loading, packed
-from steadyrl.model.plain_path import PlainPath
+from steadyrl.model import packed
 from steadyrl.model.shared_path import SharedPath
 from steadyrl.sampling.draw import Drawer
 from steadyrl.sampling.local import LocalSampler
@@ -81,16 +80,15 @@ def test_it_catches_a_sampler_at_another_temperature(project, monkeypatch):
 
 
 def test_it_catches_a_prompt_that_is_computed_again(project, monkeypatch):
-    class Wasteful(PlainPath):
-        shares_prefix = True
-        decoder = SharedPath.decoder
+    passes = SharedPath.passes
 
-        def passes(self, turns, turns_per_pass):
-            for position, turn in enumerate(turns):
-                yield from (replace(one, turns=[position]) for one in SharedPath(self._network).passes([turn], 1))
+    def one_by_one(self, turns, turns_per_pass):
+        if turns_per_pass > 1:
+            yield from passes(self, turns, turns_per_pass)
+        else:
+            yield from (replace(one, turns=[at]) for at, turn in enumerate(turns) for one in passes(self, [turn], 1))
 
-    choose = loading.choose_path
-    monkeypatch.setattr(loading, "choose_path", lambda network, *a: choose(network, *a) and Wasteful(network))
+    monkeypatch.setattr(SharedPath, "passes", one_by_one)
     assert failed(project) == {"prompt-computed-once"}
 
 

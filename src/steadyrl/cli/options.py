@@ -12,7 +12,7 @@ from steadyrl.core.files import to_json
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, in YAML.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[a.b=value ...]", help="Settings that replace the recipe's.", show_default=False),
+    typer.Argument(metavar="a.b=value", help="Settings that replace the recipe's.", show_default=False),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 

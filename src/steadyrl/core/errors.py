@@ -20,6 +20,10 @@ class RunError(SteadyError):
     """A run that had started cannot go on."""
 
 
+class DivergedError(RunError):
+    """The weights are ruined, so they must not be saved."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. Like Ctrl-C itself, it passes through `except Exception`."""
 

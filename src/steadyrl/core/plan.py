@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from steadyrl.core.errors import InputError
+from steadyrl.core.algorithm import PRESETS
+from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
@@ -62,7 +63,7 @@ def make_plan(recipe: Recipe, tasks: int) -> Plan:
         prompts_per_step=prompts,
         group_size=batch.group_size,
         rollouts_per_step=rollouts,
-        max_prompts_per_step=budget if algorithm.dynamic_sampling else prompts,
+        max_prompts_per_step=min(budget, tasks) if algorithm.dynamic_sampling else prompts,
         updates_per_step=updates,
         epochs_per_step=epochs_per_step,
         steps=steps,
@@ -78,8 +79,13 @@ def make_plan(recipe: Recipe, tasks: int) -> Plan:
 
 def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
-    budget = batch.max_prompts_per_step
+    budget, names = batch.max_prompts_per_step, [reward.name for reward in recipe.rewards]
+    filter_reward = algorithm.filter_reward or names[0]
     rules = [
+        (
+            not any(f"{filter_reward}/".startswith(f"{name}/") for name in names),
+            f"algorithm.filter_reward is {filter_reward}, which names no reward. {did_you_mean(filter_reward, names)}",
+        ),
         (
             batch.group_size == 1 and algorithm.compares_within_groups,
             "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned. "
@@ -125,7 +131,14 @@ def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
 
 def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per_step: int) -> list[Finding]:
     algorithm, batch = recipe.algorithm, recipe.batch
+    preset = PRESETS[algorithm.preset]
     rules = [
+        (
+            bool(preset) and all(getattr(algorithm, key) != value for key, value in preset.items()),
+            "preset-overridden",
+            f"algorithm.preset is {algorithm.preset}, but the recipe sets every key that this preset would.",
+            f"Remove {', '.join(preset)} from algorithm.",
+        ),
         (
             batch.prompts_per_step > tasks,
             "small-dataset",

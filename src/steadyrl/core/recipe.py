@@ -16,6 +16,7 @@ FROM_PYTHON = "<python>"
 
 Size = Annotated[int | Literal["auto"], SIZE]
 TopP = Annotated[Share, Field(gt=0)]
+TopK = Annotated[Whole, BeforeValidator(lambda value: 0 if value == -1 else value)]  # vLLM spells "off" as -1
 Beta = Annotated[Share, Field(lt=1)]
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 
@@ -58,7 +59,7 @@ class Model(Section):
     @model_validator(mode="after")
     def _one_adapter(self) -> Self:
         if self.lora and self.adapter:
-            raise ValueError("lora starts a new adapter and adapter continues one. Keep one of them")
+            raise ValueError("lora starts a new adapter and adapter continues one. Set one of them to null")
         if self.export == "adapter" and not self.uses_adapter:
             raise ValueError("export is adapter, but no adapter is trained. Set lora or adapter, or remove export")
         return self
@@ -124,7 +125,7 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     temperature: NonNegative = 1.0
     top_p: TopP = 1.0
-    top_k: Whole = 0
+    top_k: TopK = 0
     min_p: Share = 0.0
     stop_tokens: Annotated[tuple[Text, ...], ONE_OR_MANY] = ()
 
@@ -157,7 +158,7 @@ class Eval(Section):
     max_new_tokens: Count | None = None
     temperature: NonNegative | None = None
     top_p: TopP = 1.0
-    top_k: Whole = 0
+    top_k: TopK = 0
     pass_reward: Real | None = None
 
     @model_validator(mode="after")

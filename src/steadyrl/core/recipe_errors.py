@@ -30,9 +30,14 @@ _PEER_KEYS = {
     "max_steps": "run.steps",
     "output_dir": "run.output",
     "r": "model.lora.rank",
+    "train_dataset": "data.train",
+    "eval_dataset": "data.eval",
+    "test": "data.eval",
+    "validation": "data.eval",
 }
 _EXAMPLES = {
     "model": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
+    "model.lora": "lora: {rank: 16, alpha: 32}",
     "data": "data: {train: tasks.jsonl}",
     "rewards": "rewards: [rewards.py:score]",
 }
@@ -75,7 +80,11 @@ def _describe(key: str, problem: ErrorDetails) -> str:
         example = _EXAMPLES.get(key.partition(".")[0])
         return f"{key} is missing. Add it" + (f", as in `{example}`." if example else ".")
     if kind == "model_type":
-        return f"{key} is {excerpt(value)}, but should hold `key: value` settings."
+        shown = (
+            excerpt(value) if isinstance(value, str | int | float | list | None) else f"of type {type(value).__name__}"
+        )
+        example = f", as in `{_EXAMPLES[key]}`" if key in _EXAMPLES else ""
+        return f"{key} is {shown}, but should hold `key: value` settings{example}."
     reason = problem["msg"].removeprefix("Value error, ")
     if not (reason := reason.removeprefix("Input ").removeprefix("String ")).startswith("should"):
         return f"{key}: {reason}."

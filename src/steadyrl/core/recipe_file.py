@@ -42,6 +42,8 @@ def load_recipe(
             places[key] = "arguments"
     for override in overrides:
         for key, value in _leaves(_parse_override(override)):
+            if (section := key.partition(".")[0]) not in values:
+                places[section] = "override"
             _assign(values, key, value)
             places[key] = "override"
         _expanded(values)

@@ -4,16 +4,27 @@ import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from steadyrl.core.errors import InputError
-from steadyrl.core.files import PARTIAL, remove_leftovers, sync, to_json, write_atomically
+from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.files import PARTIAL, link_atomically, remove_leftovers, sync, to_json, write_atomically
 
 FORMAT_VERSION = 1
 Log = Literal["metrics", "evaluations", "findings"]
 _LOGS: tuple[Log, ...] = ("metrics", "evaluations", "findings")
 _LOCK = ".lock"
+_held_locks: set[int] = set()
+
+
+def _let_go_after_fork() -> None:
+    """A forked child, such as one of a reward's pool, would otherwise hold the lock after the trainer's death."""
+    while _held_locks:
+        os.close(_held_locks.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
 def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
@@ -67,17 +78,19 @@ class RunFolder:
         """The system drops the lock when its process ends, so a killed run leaves none behind."""
         if self._lock is not None:
             return
-        descriptor = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
+        with self.writing():
+            descriptor = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
             raise InputError(f"{self.path} is in use by another run. Stop it, or set another run.output.") from None
         self._lock = descriptor
+        _held_locks.add(descriptor)
 
     def release(self) -> None:
         if self._lock is not None:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a child process has inherited it
+            _held_locks.discard(self._lock)
             os.close(self._lock)
             self._lock = None
 
@@ -86,14 +99,29 @@ class RunFolder:
 
     def describe(self, description: Mapping[str, Any], recipe_yaml: str) -> None:
         """run.json goes first, since it is what marks the folder as a run's."""
-        write_atomically(self.path / "run.json", to_json({"format_version": FORMAT_VERSION, **description}, 2) + "\n")
-        write_atomically(self.path / "recipe.yaml", recipe_yaml)
+        content = {"format_version": FORMAT_VERSION, **description}
+        with self.writing():
+            write_atomically(self.path / "run.json", to_json(content, indent=2) + "\n")
+            write_atomically(self.path / "recipe.yaml", recipe_yaml)
+
+    def mark_best(self, checkpoint: Path) -> None:
+        with self.writing():
+            link_atomically(self.best, checkpoint)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path}: {error.strerror}. Check its space and permissions."
+            ) from error
 
     def _log_path(self, log: Log) -> Path:
         return self.path / f"{log}.jsonl"
 
     def append(self, log: Log, record: Mapping[str, Any]) -> None:
-        with self._log_path(log).open("a", encoding="utf-8") as file:
+        with self.writing(), self._log_path(log).open("a", encoding="utf-8") as file:
             file.write(to_json(dict(record)) + "\n")
 
     def read(self, log: Log) -> Iterator[dict[str, Any]]:
@@ -114,12 +142,14 @@ class RunFolder:
 
     def write_episodes(self, kind: Literal["step", "eval"], step: int, records: Iterable[Mapping[str, Any]]) -> None:
         if text := "".join(to_json(dict(record)) + "\n" for record in records):
-            (self.path / "episodes").mkdir(exist_ok=True)
-            (self.path / "episodes" / f"{kind}-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+            with self.writing():
+                (self.path / "episodes").mkdir(exist_ok=True)
+                (self.path / "episodes" / f"{kind}-{step:06d}.jsonl").write_text(text, encoding="utf-8")
 
     def sync_logs(self) -> None:
         for path in filter(Path.exists, map(self._log_path, _LOGS)):
-            sync(path)
+            with self.writing():
+                sync(path)
 
     def rewind(self, step: int | None) -> None:
         """Forget what was logged after `step`, or everything, because those steps are about to be run again."""

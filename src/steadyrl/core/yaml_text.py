@@ -53,7 +53,7 @@ def parse_yaml(text: str, source: str) -> Document:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}. {fix}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise _too_deep(source) from None

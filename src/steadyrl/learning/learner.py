@@ -15,6 +15,7 @@ from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.batch import Row, make_batch
 from steadyrl.learning.gradients import Passes, RowLogprobs, Sums
 from steadyrl.learning.optimizer import Optimizer, learning_rate
+from steadyrl.model.memory import is_out_of_memory
 from steadyrl.model.policy import Policy
 
 
@@ -45,9 +46,14 @@ class Learner:
     def __init__(self, policy: Policy, recipe: Recipe, plan: Plan, notify: Notify) -> None:
         """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
         self._policy, self._recipe, self._plan, self._notify = policy, recipe, plan, notify
-        self._reference = policy.snapshot() if recipe.algorithm.kl_coef else None
         self._passes = Passes(policy, recipe, notify)
-        self.optimizer = Optimizer(policy.trainable(), recipe.optimizer)
+        try:
+            self._reference = policy.snapshot() if recipe.algorithm.kl_coef else None
+            self.optimizer = Optimizer(policy.trainable(), recipe.optimizer)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError("Out of memory for the optimiser's state. Set model.lora, or use a smaller model.") from None
         self.counters = Counters()
 
     def learn(self, rollouts: Sequence[Rollout], witness: Turn) -> Learned:
@@ -97,8 +103,9 @@ class Learner:
         norm = self.optimizer.gradient_norm()
         try:
             if math.isfinite(norm):
-                self.optimizer.step(learning_rate(self._recipe.optimizer, self._plan, self.counters.updates), norm)
-                self.counters = Counters(self.counters.updates + 1)
+                lr = learning_rate(self._recipe.optimizer, self._plan, self.counters.updates)
+                self.counters = Counters(self.counters.updates + 1)  # first, so that a half-made update shows
+                self.optimizer.step(lr, norm)
             else:
                 self._skip(sums)
         finally:
@@ -106,7 +113,7 @@ class Learner:
         return norm
 
     def _skip(self, sums: Sums) -> None:
-        self.counters = Counters(self.counters.updates, in_a_row := self.counters.nonfinite_in_a_row + 1)
+        in_a_row = self.counters.nonfinite_in_a_row + 1
         if not math.isfinite(sums.loss):
             cause = f"the loss itself is {sums.loss}"
         elif name := self.optimizer.first_nonfinite():
@@ -116,6 +123,7 @@ class Learner:
         fix = "Check the size of the rewards, lower optimizer.lr, or set model.dtype: float32."
         if in_a_row >= self._recipe.optimizer.max_nonfinite_updates:
             raise RunError(f"The gradient was not finite in {in_a_row} updates in a row: {cause}. {fix}")
+        self.counters = Counters(self.counters.updates, in_a_row)
         self._notify(Finding("nonfinite-gradient", "warning", f"Skipped a non-finite gradient: {cause}.", fix))
 
 

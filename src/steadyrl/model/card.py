@@ -60,6 +60,11 @@ def read_card(spec: Model) -> ModelCard:
                 f"model.name is {folder}, an adapter. Give it as model.adapter, and its base as model.name."
             )
         raise InputError(f"model.name is {folder}, which holds no config.json. Give a model's folder or hub name.")
+    if (adapter := Path(spec.adapter or "")).is_absolute() and not (adapter / "adapter_config.json").is_file():
+        raise InputError(
+            f"model.adapter is {adapter}, which holds no adapter_config.json. Give an adapter's folder, "
+            "such as one of a LoRA run's checkpoints."
+        )
     with loading(f"the model {spec.name} (model.name)"):
         config = AutoConfig.from_pretrained(spec.name, **hub_arguments(spec))
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_arguments(spec))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -86,8 +85,6 @@ def _attach_adapter(model: PreTrainedModel, recipe: Recipe) -> "PeftModel":
             torch.default_generator.manual_seed(derive_seed(recipe.run.seed, "adapter"))
             return peft.PeftModelForCausalLM(model, config)
     source = str(recipe.model.adapter)
-    if Path(source).is_absolute() and not (Path(source) / "adapter_config.json").is_file():
-        raise InputError(f"model.adapter is {source}, which holds no adapter_config.json. Give an adapter's folder.")
     with loading(f"the adapter {source} (model.adapter)"):
         adapter = peft.PeftModel.from_pretrained(model, source, is_trainable=True, torch_device="cpu")
     if adapter.active_peft_config.is_prompt_learning:

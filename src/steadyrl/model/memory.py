@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Literal, TypeVar
 
 import psutil
@@ -68,15 +69,10 @@ class Estimator:
         # A trained weight also has a gradient, two moments and perhaps a reference or a bfloat16 copy.
         weight_bytes = sum(w.nbytes * (5 if w.requires_grad else 1) for w in network.model.parameters())
         self._spare_bytes = max(0, _total_bytes(network.device) - weight_bytes) // 2
-        self._layers, width = getattr(config, "num_hidden_layers", 1), config.hidden_size
-        inner = getattr(config, "intermediate_size", None)
-        self._layer_bytes_per_token = (
-            10 * width * 4 + 4 * (inner if isinstance(inner, int) else 4 * width) * value_bytes
-        )
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or width // heads
-        )
+        self._layers, width = _size(config, "num_hidden_layers", 1), config.hidden_size
+        self._layer_bytes_per_token = 10 * width * 4 + 4 * _size(config, "intermediate_size", 4 * width) * value_bytes
+        heads = _size(config, "num_attention_heads", 1)
+        kv_width = _size(config, "num_key_value_heads", heads) * _size(config, "head_dim", width // heads)
         self._cache_bytes_per_token = 2 * self._layers * kv_width * value_bytes
         self._logit_bytes_per_row = 4 * 4 * config.vocab_size
 
@@ -93,6 +89,14 @@ class Estimator:
         tokens = new_tokens + prompt_tokens // (rows_per_prompt if self._shares_prefix else 1)
         rows = self._spare_bytes // (tokens * self._cache_bytes_per_token + self._logit_bytes_per_row)
         return max(1, min(int(rows), CPU_SAMPLING_ROWS if self._on_cpu else ACCELERATOR_SAMPLING_ROWS))
+
+
+def _size(config: object, name: str, default: int) -> int:
+    """A size may be missing, a list, or one that varies by layer, which some configs refuse to give."""
+    with suppress(Exception):
+        if isinstance(size := getattr(config, name), int) and size > 0:
+            return size
+    return default
 
 
 def _total_bytes(device: torch.device) -> int:

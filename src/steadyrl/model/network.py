@@ -18,11 +18,12 @@ class Network:
         self.device: torch.device = model.device
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
-        self._layers: nn.Module = model.base_model
+        self._layers: nn.Module = model.get_decoder() if model.base_model is model else model.base_model
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
         self._logit_scale: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
         self._logit_scale /= getattr(config, "logits_scaling", None) or 1.0
         self._logit_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self._logit_cap = self._logit_cap or getattr(config, "logits_soft_cap", None)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts of the weights are kept until the outermost of these blocks ends."""

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from steadyrl.core.episodes import Prompt, Turn
-from steadyrl.core.errors import RunError
+from steadyrl.core.errors import DivergedError
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Sampling
 from steadyrl.model.memory import BatchLimit, Estimator
@@ -95,8 +95,8 @@ class LocalSampler:
     def _turn(self, prompt: Prompt, tokens: list[int], logprobs: list[float], choices: list[int]) -> Turn:
         length = next((at + 1 for at, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
         if not all(map(math.isfinite, logprobs[:length])):
-            raise RunError(
-                "The model's logits are no longer finite. Lower optimizer.lr, and resume from an earlier checkpoint."
+            raise DivergedError(
+                "The model's logits are no longer finite. Lower optimizer.lr, and go back to a checkpoint."
             )
         reason: Literal["stop", "length"] = "stop" if tokens[length - 1] in self._stop_ids else "length"
         counts = tuple(choices[:length]) if choices[0] else None

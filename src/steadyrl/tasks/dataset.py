@@ -1,4 +1,4 @@
-"""A checked dataset. Rows wait in a temporary file, so memory is 8 bytes a row and later edits cannot reach a run."""
+"""A checked dataset. Rows wait in a temporary file, so they take no memory and later edits cannot reach a run."""
 
 import hashlib
 import json

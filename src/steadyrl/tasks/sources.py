@@ -29,7 +29,9 @@ def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping
 
 def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]:
     if not path.is_file():
-        raise InputError(f"The data file {path} does not exist. Paths in a recipe are relative to the recipe.")
+        beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in DATA_SUFFIXES]
+        hint = did_you_mean(path.name, beside) or "Paths in a recipe are relative to the recipe."
+        raise InputError(f"The data file {path} does not exist. {hint}")
     match path.suffix.lower():
         case ".csv" | ".tsv":
             return read_table(path, wanted)

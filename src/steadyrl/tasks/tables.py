@@ -63,7 +63,8 @@ def _find_header(path: Path, head: list[str], wanted: Collection[str]) -> tuple[
             f"Add one, or name the right column in data.prompt_column. {hint}"
         )
     number, separator, cells = matches[0]
-    if len(cells) == 1 and (wider := next((match for match in matches if len(match[2]) > 1), None)):
+    following = next((at for at, _, _ in splits if at > number), number)
+    if len(cells) == 1 and (wider := next((m for m in matches if len(m[2]) > 1 and m[0] <= following), None)):
         return wider  # the lone word was a title
     return number, separator if len(cells) > 1 or separator in head[number - 1] else _NO_SEPARATOR, cells
 

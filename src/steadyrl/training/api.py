@@ -10,6 +10,7 @@ from typing import Any
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
+from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import Evaluation, RunResult, Verification
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.training.arguments import Job, RecipeSource, make_job
@@ -87,7 +88,7 @@ def _output(job: Job, resume: bool) -> Path:
     if resume and job.file and job.file.name == "recipe.yaml":
         # A run's own recipe means the folder that it lies in, wherever that has been moved or copied to.
         own = RunFolder(job.file.absolute().parent)
-        if own.holds_a_run:
+        if own.holds_a_run and output == load_recipe(job.file).run.output:
             return own.path
     if output is not None:
         return Path(output)

@@ -24,6 +24,8 @@ class Job:
 def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[str, Any]) -> Job:
     objects: dict[str, Any] = {}
     file = Path(source) if isinstance(source, str | os.PathLike) else None
+    if file and (file / "run.json").is_file():  # a run folder stands for its recipe
+        file = file / "recipe.yaml"
     layers = [sections] if file or source is None else [source, sections]
     settings = [_settings(_plain(layer), objects) for layer in layers]
     return Job(load_recipe(file, [overrides] if isinstance(overrides, str) else overrides, settings), objects, file)
@@ -55,7 +57,10 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
 
 def _rows(rows: Any, key: str) -> Any:
     if hasattr(rows, "iterrows"):  # a pandas frame iterates over its column names
-        return rows.to_dict("records")
+        records = rows.to_dict("records")
+        return [
+            {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()} for row in records
+        ]
     if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
         raise InputError(f"data.{key} is a {type(rows).__name__}. Give a path, a list of dicts or a datasets.Dataset.")
     return rows

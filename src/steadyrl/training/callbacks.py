@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadyrl.core.episodes import Group, Prompt
+from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.text import excerpt
 
 Metrics = Mapping[str, float | None]
 
@@ -57,6 +59,11 @@ class Callback:
 class Callbacks:
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self._callbacks = list(callbacks)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise InputError(
+                    f"{excerpt(callback)} is not a callback. Pass an instance of a steadyrl.Callback subclass."
+                )
 
     def add(self, callback: Callback) -> None:
         self._callbacks.append(callback)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -68,10 +68,12 @@ def restore_checkpoint(trainer: Trainer, path: Path) -> None:
     trainer.learner.counters = Counters(**state["counters"])
 
 
-def prune(folder: RunFolder, keep_last: int, also_keep: Collection[int | None]) -> None:
-    for step in saved_steps(folder)[:-keep_last]:
-        if step not in also_keep:
-            remove_folder(checkpoint_path(folder, step))
+def prune(folder: RunFolder, keep_last: int) -> None:
+    """The best checkpoint stays."""
+    for path in (checkpoint_path(folder, step) for step in saved_steps(folder)[:-keep_last]):
+        if path.resolve() != folder.best.resolve():
+            with folder.writing():
+                remove_folder(path)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from steadyrl.core.episodes import Group
-from steadyrl.core.errors import RunError, did_you_mean
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.sampling.rollouts import roll_out
@@ -29,9 +28,6 @@ def judge(group: Group, recipe: Recipe) -> Verdict:
     """By whether the task's own rewards differ, before any length penalty, and never by their mean."""
     name = recipe.algorithm.filter_reward
     scored = [episode for episode in group.episodes if episode.reward is not None]
-    if name is not None and scored and not any(name in episode.rewards for episode in scored):
-        hint = did_you_mean(name, scored[0].rewards)
-        raise RunError(f"algorithm.filter_reward is {name}, but no reward of that name was returned. {hint}")
     values = [episode.reward if name is None else episode.rewards.get(name) for episode in scored]
     if not (distinct := {value for value in values if value is not None}):
         return "unscored"
@@ -51,32 +47,35 @@ class Collector:
         setup, recipe, plan = self._setup, self._setup.recipe, self._setup.plan
         sampled: list[Group] = []
         verdicts: list[Verdict] = []
-        kept: dict[int, Group] = {}
+        kept: list[Group] = []
+        held: set[int] = set()
         rounds = 0
         while needed := min(plan.prompts_per_step - len(kept), plan.max_prompts_per_step - len(sampled)):
-            positions, cursor = self._order.take(cursor, needed, held=kept)
+            positions, cursor = self._order.take(cursor, needed, held)
+            held.update(positions)
             groups = roll_out(
                 self._sampler,
                 setup.chat,
                 [setup.tasks[position] for position in positions],
                 plan.group_size,
                 recipe.sampling,
-                stream=(recipe.run.seed, "train", step, rounds),
+                stream=(recipe.run.seed, "train", step),
                 with_greedy=recipe.algorithm.baseline == "greedy",
             )
-            for position, group in zip(positions, setup.scorer.score(groups, step - 1, plan.steps), strict=True):
+            for group in setup.scorer.score(groups, step - 1, plan.steps):
                 sampled.append(group)
                 verdicts.append(judge(group, recipe))
                 if verdicts[-1] == "mixed" or not recipe.algorithm.dynamic_sampling:
-                    kept[position] = group
+                    kept.append(group)
             rounds += 1
         self._explain(step, len(kept), Counter(verdicts))
-        return Collected(tuple(sampled), tuple(verdicts), tuple(kept.values()), rounds, cursor)
+        return Collected(tuple(sampled), tuple(verdicts), tuple(kept), rounds, cursor)
 
     def _explain(self, step: int, kept: int, counts: Counter[Verdict]) -> None:
         plan = self._setup.plan
+        wanted = self._setup.recipe.algorithm.filter_reward or "a reward"
         if counts["unscored"] == counts.total():
-            message = f"Step {step}: no rollout got a reward, so nothing is learned."
+            message = f"Step {step}: no rollout got {wanted}, so nothing is learned."
             self._notify(Finding("nothing-scored", "warning", message, "Look at the rewards in the run's episodes."))
         elif kept < plan.prompts_per_step:
             del counts["mixed"]
@@ -85,5 +84,5 @@ class Collector:
                 f"Step {step}: dynamic sampling used its budget of {plan.max_prompts_per_step} prompts, and trains on "
                 f"{kept} of {plan.prompts_per_step} groups. Dropped: {reasons}."
             )
-            fix = "Raise batch.max_prompts_per_step or batch.group_size, or use tasks that the model sometimes solves."
+            fix = "Raise batch.group_size or batch.max_prompts_per_step, or add tasks that the model sometimes solves."
             self._notify(Finding("sampling-budget", "warning", message, fix))

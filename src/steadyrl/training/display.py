@@ -4,7 +4,8 @@ import os
 import textwrap
 import time
 from collections import Counter, deque
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePath
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
@@ -12,7 +13,7 @@ from rich.text import Text
 
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.recipe import Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
@@ -37,7 +38,8 @@ class Printer(Callback):
 
     def say(self, text: str = "", style: str = "") -> None:
         encoding = self.console.encoding
-        self.console.print(Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style))
+        with suppress(OSError):  # the terminal may be gone
+            self.console.print(Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style))
 
     def on_finding(self, finding: Finding) -> None:
         self._shown[finding.rule] += 1
@@ -135,7 +137,7 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
     if plan.clip_low is not None and plan.clip_high is not None:
         clip = f"[{1 - plan.clip_low:g}, {1 + plan.clip_high:g}] "
         clip += f"(clip_low {plan.clip_low:g}, clip_high {plan.clip_high:g})"
-        clip += "; with one update a step it never acts" if plan.updates_per_step == 1 else ""
+        clip += ", idle with 1 update" if plan.updates_per_step == 1 else ""
     adapter = f", LoRA of rank {model.lora.rank}" if model.lora else f", with {model.adapter}" if model.adapter else ""
     epochs = f", over {plan.epochs_per_step} epochs of its rollouts" if plan.epochs_per_step > 1 else ""
     kl = f"KL {algorithm.kl_coef:g} ({algorithm.kl_estimator})" if algorithm.kl_coef else "no KL"
@@ -146,9 +148,16 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
         ("prompts per step", prompts),
         ("rollouts per step", rollouts),
         ("updates per step", f"{plan.updates_per_step}{epochs}"),
+        ("rewards", ", ".join(map(_reward_label, recipe.rewards))),
         ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
         ("clip range", clip),
     ]
+
+
+def _reward_label(reward: RewardSpec) -> str:
+    source = PurePath(reward.function).name
+    label = source if source.endswith(reward.name) else f"{reward.name} ({source})"
+    return label if reward.weight == 1 else f"{reward.weight:g} x {label}"
 
 
 def evaluation_line(evaluation: Evaluation) -> str:

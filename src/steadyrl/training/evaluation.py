@@ -68,7 +68,9 @@ def _scored_groups(setup: Setup, sampler: Sampler, tasks: TaskSet, steps_done: i
     remaining = islice(tasks, recipe.eval.max_tasks)
     while part := list(islice(remaining, max(1, ROLLOUTS_AT_ONCE // samples))):
         groups = roll_out(sampler, setup.chat, part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"))
-        yield from setup.scorer.score(groups, steps_done, setup.plan.steps)
+        per_call = max(1, setup.plan.rollouts_per_step // samples)  # a reward's deadline was chosen with a step in mind
+        for first in range(0, len(groups), per_call):
+            yield from setup.scorer.score(groups[first : first + per_call], steps_done, setup.plan.steps)
 
 
 def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.errors import InputError
+from steadyrl.core.files import remove_folder
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import RunResult
@@ -31,11 +32,6 @@ def launch(
             callbacks.add(tracker)
         with prepare(recipe, objects, callbacks) as setup:
             return _run(setup, callbacks, folder, describe_start(project_folder), resume, allow_changes)
-    except OSError as error:
-        if error.errno is None or not str(error.filename or folder.path).startswith(str(folder.path)):
-            raise
-        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-        raise RunError(f"Cannot write to {folder.path}: {error.strerror}. Check its free space.{notes}") from error
     finally:
         folder.release()
 
@@ -54,7 +50,7 @@ def _run(
         _refuse_a_loss(folder, step, setup.plan.steps)
         before = folder.read_description()
         changed = changes(before["learning_settings"], description["learning_settings"])
-        _confirm(changed, allow_changes, callbacks)
+        _confirm(changed, allow_changes or not any(folder.read("metrics")), callbacks)
         restart = start | {"after_step": step, "changes": changed}
         description = before | describe_plan(setup) | {"restarts": [*before["restarts"], restart]}
     elif resume:
@@ -68,7 +64,11 @@ def _run(
     description["device"], description["shares_prefix"] = str(network.device), trainer.policy.path.shares_prefix
     saved_recipe = setup.recipe.model_dump(mode="json")
     saved_recipe["run"]["output"] = str(folder.path)
-    folder.rewind(step or None)
+    with folder.writing():
+        folder.rewind(step or None)
+        if step < setup.plan.steps and folder.final.exists():  # the run is being extended, so this is final no more
+            remove_folder(aside := folder.path / f"final-step-{step:06d}")
+            folder.final.rename(aside)
     folder.describe(description, dump_yaml(saved_recipe))
     return Loop(trainer, folder, callbacks).run()
 

@@ -1,17 +1,19 @@
 """The training loop, with its logs, evaluations and checkpoints."""
 
+import shlex
 import time
 from collections import deque
 from dataclasses import asdict
 
-from steadyrl.core.errors import Interrupted, RunError, SteadyError
-from steadyrl.core.files import link_atomically
+from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
 from steadyrl.core.findings import Finding
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
+from steadyrl.learning.learner import Counters
 from steadyrl.training.callbacks import Callback, Callbacks
 from steadyrl.training.checkpoints import checkpoint_path, prune, save_checkpoint, save_final
 from steadyrl.training.evaluation import evaluate_policy
+from steadyrl.training.provenance import evaluation_basis
 from steadyrl.training.records import episode_records
 from steadyrl.training.signals import StopRequest
 from steadyrl.training.trainer import Trainer
@@ -22,9 +24,12 @@ class Loop(Callback):
         self._trainer, self._folder, self._callbacks = trainer, folder, callbacks
         self._recipe, self._plan = trainer.setup.recipe, trainer.setup.plan
         self._stop = StopRequest()
-        self._evaluations = [Evaluation.from_record(record) for record in folder.read("evaluations")]
+        # After a resume with other held-out tasks or settings, the earlier scores are no longer comparable.
+        self._basis = evaluation_basis(trainer.setup)
+        records = (record for record in folder.read("evaluations") if record.pop("basis") == self._basis)
+        self._evaluations = [Evaluation.from_record(record) for record in records]
         self._step_in_hand = self._saved_step = trainer.steps_done
-        self._between_steps = True  # the weights, the optimiser and the log all stand at the end of one step
+        self._logged_state: tuple[int, Counters] | None = self._state()  # None once there is nothing fit to save
         callbacks.add(self)
 
     def run(self) -> RunResult:
@@ -39,12 +44,18 @@ class Loop(Callback):
             except Interrupted as stop:
                 raise Interrupted(stop.signal_number, f"Stopped. {self._rescue()}") from None
             except SteadyError as error:
+                if isinstance(error, DivergedError):
+                    self._logged_state = None
                 raise RunError(f"{error}\n{self._rescue()}") from error
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 error.add_note(self._rescue())
                 raise
             save_final(trainer, self._folder.final)
         return self._result()
+
+    def _state(self) -> tuple[int, Counters]:
+        """Differs from the logged state only while a step's updates are partly made, or made and not yet logged."""
+        return self._trainer.steps_done, self._trainer.learner.counters
 
     def _step(self) -> None:
         step = self._step_in_hand = self._trainer.steps_done + 1
@@ -54,7 +65,6 @@ class Loop(Callback):
         sampling_seconds = time.perf_counter() - started
         self._callbacks.tell(lambda callback: callback.on_rollouts(step, collected.sampled))
 
-        self._between_steps = False
         stepped = self._trainer.learn(collected)
         metrics = stepped.metrics | {
             "sampling_seconds": sampling_seconds,
@@ -63,7 +73,7 @@ class Loop(Callback):
         logged = collected.sampled[: self._recipe.run.logged_groups_per_step]
         self._folder.write_episodes("step", step, episode_records(step, logged, stepped.rollouts))
         self._folder.append("metrics", metrics)
-        self._between_steps = True
+        self._logged_state = self._state()
         self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
 
     def _evaluate_and_save(self) -> None:
@@ -76,7 +86,7 @@ class Loop(Callback):
             with self._stop.stoppable():
                 evaluation, groups = evaluate_policy(self._trainer.setup, self._trainer.sampler, tasks, step)
             self._folder.write_episodes("eval", step, episode_records(step, groups))
-            self._folder.append("evaluations", asdict(evaluation))
+            self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
             self._evaluations.append(evaluation)
             self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))
         if last or step in (self._saved_step, self._best_step()) or (save_every and step % save_every == 0):
@@ -91,26 +101,26 @@ class Loop(Callback):
         path = checkpoint_path(self._folder, step)
         is_new = step > self._saved_step
         if is_new:
-            self._between_steps = False  # if this save fails, a second attempt would fail too
+            self._logged_state = None  # if this save fails, a second attempt would fail too
             self._folder.sync_logs()  # a checkpoint must never be ahead of the logs, even after a power cut
             save_checkpoint(self._trainer, path)
-            self._saved_step, self._between_steps = step, True
+            self._saved_step, self._logged_state = step, self._state()
         if best is not None:
-            link_atomically(self._folder.best, checkpoint_path(self._folder, best))
-        prune(self._folder, self._recipe.run.keep_last, also_keep=[best])
+            self._folder.mark_best(checkpoint_path(self._folder, best))
+        prune(self._folder, self._recipe.run.keep_last)
         if is_new:
             self._callbacks.tell(lambda callback: callback.on_checkpoint(step, path))
 
     def _rescue(self) -> str:
         """Save the last whole step if that is still possible, and say how to go on."""
         problem = ""
-        if self._between_steps:
+        if self._state() == self._logged_state:
             try:
                 self._save()
-            except (RunError, OSError) as error:
+            except RunError as error:
                 problem = f"{error}\n"
         saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
-        return f"{problem}{saved}. Continue with: steadyrl train {self._folder.path / 'recipe.yaml'} --resume"
+        return f"{problem}{saved}. Continue with: steadyrl train {shlex.quote(str(self._folder.path))} --resume"
 
     def on_finding(self, finding: Finding) -> None:
         self._folder.append("findings", {"step": self._step_in_hand, **asdict(finding)})

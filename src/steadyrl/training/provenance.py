@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import json
 import platform
 import subprocess
 from collections.abc import Mapping
@@ -47,6 +48,15 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     if recipe.optimizer.schedule != "constant":  # only then does the length of the run shape its steps
         settings["run.steps"] = setup.plan.steps
     return settings
+
+
+def evaluation_basis(setup: Setup) -> str:
+    """Equal for two evaluations whose scores can be compared."""
+    recipe = setup.recipe
+    rewards = {key: value for key, value in learning_settings(setup).items() if key.startswith("rewards.")}
+    tasks = setup.eval_tasks and setup.eval_tasks.fingerprint
+    parts = [tasks, rewards, recipe.eval.max_tasks, recipe.eval.samples_per_task, recipe.eval_sampling.model_dump()]
+    return _digest(json.dumps(parts).encode())
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a stop at the nearest moment when the run can be saved."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a stop at the nearest moment when the run can be saved."""
 
 import signal
 import threading
@@ -21,7 +21,9 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+        if on_main_thread and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup it stays ignored
+            numbers.append(signal.SIGHUP)
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
