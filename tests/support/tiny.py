@@ -58,6 +58,7 @@ PLAIN_FAMILIES = {
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "bloom": {},
+    "llama4_text": _GROUPED | {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
 }
 
 

@@ -18,7 +18,9 @@ class Network:
         self.device: torch.device = model.device
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
-        self._layers: nn.Module = model.get_decoder() if model.base_model is model else model.base_model
+        self._layers: nn.Module = model.base_model
+        if self._layers is model:  # some text models keep the prefix of their multimodal parent
+            self._layers = getattr(model, "model", model)
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
         self._logit_scale: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
         self._logit_scale /= getattr(config, "logits_scaling", None) or 1.0
