@@ -1,5 +1,6 @@
 """Replays a decoding pass as a CUDA graph. Launched one by one, its small kernels leave a GPU mostly idle."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.enabled = device.type == "cuda"
         self._device, self._tried = device, False
-        self._stream = torch.cuda.Stream(device) if self.enabled else None
         self._last: torch.cuda.CUDAGraph | None = None  # keeps one pool of memory alive for all captures
 
     def capture(self, step: Step, example: Tensor) -> Step:
@@ -60,10 +60,16 @@ class Graphs:
     def _on_side_stream(self) -> Iterator[None]:
         torch.cuda.synchronize()
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(_side_stream(self._device)):
                 yield
         finally:
             torch.cuda.synchronize()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all models, since cuBLAS keeps a workspace for good on every stream that it has run on."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
