@@ -249,6 +249,16 @@ def test_edited_files_and_a_stretched_schedule_are_changes_too(project):
         steadyrl.train(project, [*arguments, "run.steps=6"], resume=True, quiet=True)
 
 
+def test_a_run_from_before_a_key_existed_resumes_with_its_default():
+    train(run={"steps": 2})
+    description = json.loads(Path("run/run.json").read_text())
+    del description["learning_settings"]["sampling.min_p"]
+    Path("run/run.json").write_text(json.dumps(description))
+    with pytest.raises(steadyrl.InputError, match=r"sampling.min_p: 0.0 -> 0.1"):
+        train(resume=True, sampling={"min_p": 0.1})
+    assert train(resume=True).steps == 3
+
+
 def test_resuming_never_throws_finished_work_away():
     train()
     before = contents("run")

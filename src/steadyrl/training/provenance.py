@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.recipe import flatten
+from steadyrl.core.recipe import Recipe, flatten
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.messages import template_source
 from steadyrl.tasks.rewards.lookup import split_reference
@@ -60,6 +60,9 @@ def evaluation_basis(setup: Setup) -> str:
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    # A key that did not exist when the run began was, in effect, at its default.
+    defaults = flatten(Recipe.model_validate({"model": "-", "data": "-", "rewards": "-"}).model_dump(mode="json"))
+    before = {key: value for key, value in defaults.items() if key in after} | dict(before)
     return [
         f"{key}: {excerpt(before.get(key))} -> {excerpt(after.get(key))}"
         for key in dict.fromkeys([*before, *after])
