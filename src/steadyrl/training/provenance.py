@@ -65,7 +65,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     before = {key: value for key, value in defaults.items() if key in after} | dict(before)
     return [
         f"{key}: {excerpt(before.get(key))} -> {excerpt(after.get(key))}"
-        for key in dict.fromkeys([*before, *after])
+        for key in dict.fromkeys([*after, *before])
         if before.get(key) != after.get(key)
     ]
 
