@@ -53,6 +53,12 @@ def test_one_task_and_a_group_of_four_is_four_rollouts_here_too():
     assert [line["rollouts"] for line in metrics("run")] == [4, 4, 4]
 
 
+def test_a_steps_tasks_stay_distinct_when_refilling_crosses_an_epoch():
+    sizes = {"batch": {"max_prompts_per_step": 4}, "run": {"steps": 10}}
+    recorder = dapo(*["wrong"] * 5, overrides=["data.shuffle=true"], **sizes)
+    assert [len({group.task.index for group in groups}) for groups in recorder.groups] == [4] * 10
+
+
 def test_a_group_without_the_filtering_score_is_dropped_and_the_run_goes_on():
     def judge(prompts):
         return [{"overall": 1, "acc": at % 2 if prompt == "mixed" else None} for at, prompt in enumerate(prompts)]
