@@ -56,9 +56,10 @@ def run_steadyrl(trial: Trial, measured: Measured, output: str) -> None:
         def on_step(self, step: int, metrics: Any) -> None:
             measured.step_ended()
 
+    vision = {"max_pixels": workloads.IMAGE_EDGE_PIXELS**2} if trial.workload == "vision" else None
     steadyrl.train(
-        model={"name": trial.model, "dtype": trial.dtype, "device": trial.device},
-        data={"train": workloads.rows(trial.workload), "shuffle": False},
+        model={"name": trial.model, "dtype": trial.dtype, "device": trial.device, "vision": vision},
+        data={"train": workloads.rows(trial.workload, trial.steps), "shuffle": False},
         rewards=[measured.reward],
         algorithm={"averaging": "token"},  # as in TRL's default loss
         batch={"prompts_per_step": workloads.PROMPTS_PER_STEP, "group_size": workloads.GROUP_SIZE},
@@ -82,7 +83,7 @@ def run_trl(trial: Trial, measured: Measured, output: str) -> None:
         output_dir=output,
         use_cpu=trial.device == "cpu",
         bf16=trial.dtype == "bfloat16",
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs=None if trial.workload == "vision" else {"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=trial.micro_batch,
         gradient_accumulation_steps=workloads.PROMPTS_PER_STEP * workloads.GROUP_SIZE // trial.micro_batch,
@@ -96,8 +97,26 @@ def run_trl(trial: Trial, measured: Measured, output: str) -> None:
         save_strategy="no",
         report_to="none",
     )
-    dataset = Dataset.from_list(workloads.rows(trial.workload))
-    GRPOTrainer(trial.model, measured.reward, config, train_dataset=dataset, callbacks=[Timer()]).train()
+    dataset = Dataset.from_list(workloads.rows(trial.workload, trial.steps))
+    model, processor = _vision_model(trial.model) if trial.workload == "vision" else (trial.model, None)
+    options = {"train_dataset": dataset, "processing_class": processor, "callbacks": [Timer()]}
+    GRPOTrainer(model, measured.reward, config, **options).train()
+
+
+def _vision_model(name: str) -> tuple[Any, Any]:
+    """As steadyrl has it: a frozen tower, and the same pixels."""
+    from transformers import AutoModelForImageTextToText
+
+    from steadyrl.core.recipe import Model, Vision
+    from steadyrl.model.card import read_card
+    from steadyrl.model.tower import tower_weights
+
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    for weight in tower_weights(model):
+        weight.requires_grad_(False)
+    processor = read_card(Model(name=name, vision=Vision(max_pixels=workloads.IMAGE_EDGE_PIXELS**2))).images.processor
+    processor.tokenizer.padding_side = "left"
+    return model, processor
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from pathlib import Path
 
 from benchmarks.contenders import Measured, Trial
 
+WORKLOADS = ["long", "short", "vision"]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -43,8 +45,9 @@ def measure(trial: Trial, label: str) -> Result | None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=["long", "short"], default=["long", "short"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one of warm-up")
@@ -55,11 +58,12 @@ def main() -> int:
         parser.error("--steps must be 1 or more")
 
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl"))
-    print(f"{options.model}, {options.dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
+    print(f"{options.dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
     print(versions)
     for workload in options.workloads:
-        print(f"\n{workload} prompts: time a step, sampled tokens a step, peak memory", flush=True)
-        trial = Trial("steadyrl", workload, options.model, options.device, options.dtype, options.steps + 1)
+        model = options.vision_model if workload == "vision" else options.model
+        print(f"\n{workload} prompts, {model}: time a step, sampled tokens a step, peak memory", flush=True)
+        trial = Trial("steadyrl", workload, model, options.device, options.dtype, options.steps + 1)
         ours, peers = [], []
         for continuous in sorted({False, options.trl_continuous_batching}):
             for size in options.trl_micro_batches:

@@ -1,12 +1,16 @@
 """The work that both trainers are given."""
 
+import random
 import zlib
 from typing import Any
+
+from PIL import Image, ImageDraw
 
 PROMPTS_PER_STEP = 2
 GROUP_SIZE = 8
 MAX_NEW_TOKENS = 64
 LEARNING_RATE = 1e-6
+IMAGE_EDGE_PIXELS = 512
 
 _SUBJECTS = [
     "a lighthouse keeper",
@@ -31,7 +35,26 @@ _PLACES = [
 ]
 
 
-def rows(length: str) -> list[dict[str, Any]]:
+def rows(workload: str, steps: int) -> list[dict[str, Any]]:
+    return _picture_rows(steps * PROMPTS_PER_STEP) if workload == "vision" else _text_rows(workload)
+
+
+def _picture_rows(count: int) -> list[dict[str, Any]]:
+    """No picture comes twice, so nothing that was encoded in one step can serve the next."""
+    request = "Describe this picture at length: every shape, its colour and where it lies."
+    return [{"prompt": [{"role": "user", "content": request}], "image": _picture(seed)} for seed in range(count)]
+
+
+def _picture(seed: int) -> Image.Image:
+    draw, image = random.Random(seed), Image.new("RGB", (IMAGE_EDGE_PIXELS, IMAGE_EDGE_PIXELS), "white")
+    canvas = ImageDraw.Draw(image)
+    for shape in (canvas.ellipse, canvas.rectangle) * 4:
+        left, top = draw.randrange(400), draw.randrange(400)
+        shape((left, top, left + 100, top + 100), fill=tuple(draw.randrange(256) for _ in range(3)))
+    return image
+
+
+def _text_rows(length: str) -> list[dict[str, Any]]:
     """Prompts of about 55 or 275 tokens once rendered, whose answers mostly run to the limit."""
     made = []
     for number, subject in enumerate(_SUBJECTS):

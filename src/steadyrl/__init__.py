@@ -4,24 +4,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steadyrl.api import evaluate, train, verify
+    from steadyrl.core.agent import Wording
     from steadyrl.core.episodes import Episode, Group, Task, Turn
     from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
     from steadyrl.core.findings import Finding
     from steadyrl.core.plan import Plan
     from steadyrl.core.recipe import Recipe
     from steadyrl.core.results import Evaluation, RunResult, Verification
+    from steadyrl.tasks.agents.gui import Action, parse_action
+    from steadyrl.tasks.agents.prompts import build_agent_messages
+    from steadyrl.tasks.agents.protocol import Env, Observation
     from steadyrl.tasks.rewards.records import Reward
-    from steadyrl.training.api import evaluate, train, verify
     from steadyrl.training.callbacks import Callback
 
 __all__ = [
+    "Action",
     "Callback",
+    "Env",
     "Episode",
     "Evaluation",
     "Finding",
     "Group",
     "InputError",
     "Interrupted",
+    "Observation",
     "Plan",
     "Recipe",
     "Reward",
@@ -31,7 +38,10 @@ __all__ = [
     "Task",
     "Turn",
     "Verification",
+    "Wording",
+    "build_agent_messages",
     "evaluate",
+    "parse_action",
     "train",
     "verify",
 ]
@@ -39,7 +49,8 @@ __all__ = [
 # Imported on first use, so that the command line and each reward's process start quickly.
 _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
-    *("core.plan", "training.callbacks", "training.api"),
+    *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
+    *("core.plan", "training.callbacks", "api"),
 )
 
 

@@ -144,4 +144,4 @@ def test_every_key_is_documented():
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_recipes(path):
-    assert load_recipe(path).rewards
+    assert load_recipe(path).reward_weights

@@ -6,7 +6,7 @@ from steadyrl.core.errors import RunError
 from steadyrl.core.plan import make_plan
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Learner
-from steadyrl.learning.optimizer import Optimizer, learning_rate
+from steadyrl.learning.optimizer import gradient_norm, learning_rate
 from tests.support import reference
 from tests.support.tiny import make_policy, make_recipe, model_folder, random_groups, stock_model
 
@@ -145,4 +145,4 @@ def test_the_schedule_follows_updates(schedule, expected):
 def test_the_norm_of_a_large_gradient_keeps_its_digits():
     weight = torch.nn.Parameter(torch.empty(8000, 1000))
     weight.grad = torch.full_like(weight, 0.01)
-    assert Optimizer({"w": weight}, make_recipe().optimizer).gradient_norm() == pytest.approx(800**0.5, rel=1e-5)
+    assert gradient_norm({"w": weight}) == pytest.approx(800**0.5, rel=1e-5)

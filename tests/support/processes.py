@@ -14,7 +14,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "steadyrl.training.loop",
-        "steadyrl.training.api",
+        "steadyrl.api",
         "steadyrl.model.loading",
         "transformers.models.llama.modeling_llama",
         "peft",

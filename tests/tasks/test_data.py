@@ -93,7 +93,7 @@ def test_a_hub_name_is_passed_on_with_its_subset_and_split(monkeypatch):
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": 7}', "a.jsonl:2: prompt is 7"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "two different values"),
         ("a.jsonl", '{"prompt": [{"from": "human", "value": "a"}]}', "a.jsonl:1: message 1"),
-        ("a.jsonl", '{"prompt": "a", "images": ["b.png"]}', "has images"),
+        ("a.jsonl", '{"prompt": "a", "images": ["b.png"]}', "b.png does not exist"),
         ("a.jsonl", '{"prompt": "a", "b": ' + "[" * 99 + "]" * 99 + "}", "nested over 64 levels"),
         ("a.json", "[" * 100_000, "nested over 64 levels"),
         ("a.json", '[{"prompt": "a"}, {"prompt": []}]', "a.json row 2: the prompt is an empty list"),

@@ -20,7 +20,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on the recipe's held-out tasks."""
-    from steadyrl.training.api import evaluate
+    from steadyrl.api import evaluate
     from steadyrl.training.display import Printer, evaluation_line, number
 
     with stdout_kept_clear(as_json):

@@ -26,7 +26,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train language models with GRPO and its relatives."""
+    """Train language models, vision models and agents with GRPO and its relatives."""
 
 
 def main() -> None:

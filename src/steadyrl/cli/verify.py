@@ -1,19 +1,27 @@
 """`steadyrl verify`"""
 
 from dataclasses import asdict
+from typing import Annotated
 
 import typer
 
 from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
 
 
-def command(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def command(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="trl", help="Also compare a step with TRL's GRPOTrainer.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check steadyrl's promises on the recipe's own model and data."""
-    from steadyrl.training.api import verify
+    from steadyrl.api import verify
     from steadyrl.training.display import Printer
 
     with stdout_kept_clear(as_json):
-        verification = verify(recipe, overrides or ())
+        verification = verify(recipe, overrides or (), against=against)
     if as_json:
         print_json({"ok": verification.ok, **asdict(verification)})
     else:

@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Message = Mapping[str, Any]
+from steadyrl.core.pictures import Picture
+
+Message = Mapping[str, Any]  # its content is text, or a list of text parts and {"type": "image"} placeholders
 TokenIds = tuple[int, ...]
+Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed"]
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "<image>") for part in content)
 
 
 @dataclass(frozen=True)
@@ -17,14 +25,16 @@ class Task:
     prompt: str | list[Message]  # as the row gave it; this is what rewards receive
     messages: tuple[Message, ...]
     columns: Mapping[str, Any]
+    images: tuple[Picture, ...] = ()  # one for each placeholder in the messages
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Messages as the model sees them."""
+    """Messages as the model sees them. An image is one placeholder in the text, and all of its tokens in the ids."""
 
     text: str
     ids: TokenIds
+    images: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,33 +47,69 @@ class Turn:
     stop_reason: Literal["stop", "length"]
     # How many tokens top-k, top-p and min-p left to choose from at each position; None where they were off.
     choices: tuple[int, ...] | None = None
+    # What a constraint allowed at each position, one bit a token, lowest first; None where there was none.
+    allowed: tuple[bytes, ...] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.sampled_ids) == len(self.logprobs) == len(self.choices or self.logprobs):
+        lengths = {len(values) for values in (self.logprobs, self.choices, self.allowed) if values is not None}
+        if not self.sampled_ids or lengths != {len(self.sampled_ids)}:
             raise ValueError("a turn holds at least one sampled id, and one log-prob for each")
+
+    @property
+    def spoken_ids(self) -> TokenIds:
+        return self.sampled_ids[:-1] if self.stop_reason == "stop" else self.sampled_ids
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """What came of one turn in an environment."""
+
+    reply: str
+    action: str | None  # as it was understood; None if the reply was unparseable
+    observation: str
+
+
+@dataclass(frozen=True)
+class Play:
+    """How an episode in an environment went."""
+
+    goal: str
+    exchanges: tuple[Exchange, ...]
+    ending: Ending
+    reward: float | None = None  # the environment's own, if it gave any
+    milestone_reward: float | None = None  # None if the task has no milestones
+    milestones: tuple[str, ...] = ()
+    error: str | None = None
 
 
 @dataclass(frozen=True)
 class Episode:
     """One rollout of a task. A `reward` of None means that it could not be scored, which is not a reward of 0."""
 
-    turns: tuple[Turn, ...]
-    text: str
+    turns: tuple[Turn, ...]  # empty only if the environment failed to reset
+    text: str  # the last reply
     reward: float | None = None  # the weighted sum of the recipe's rewards
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
+    play: Play | None = None
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(turn.sampled_ids) for turn in self.turns)
 
     @property
-    def truncated(self) -> bool:
-        return any(turn.stop_reason == "length" for turn in self.turns)
+    def ending(self) -> Ending:
+        return self.play.ending if self.play else "done"
 
     @property
-    def outcome(self) -> Literal["finished", "truncated", "unscored"]:
-        return "unscored" if self.reward is None else "truncated" if self.truncated else "finished"
+    def truncated(self) -> bool:
+        return self.ending == "context_full" or any(turn.stop_reason == "length" for turn in self.turns)
+
+    @property
+    def outcome(self) -> Literal["finished", "truncated", "unscored"] | Ending:
+        if self.reward is None and self.ending != "env_failed":
+            return "unscored"
+        return self.ending if self.ending != "done" else "truncated" if self.truncated else "finished"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """The building blocks of a recipe: frozen sections and strictly typed values."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WrapValidator
+
+from steadyrl.core.text import names_a_secret
 
 
 class Section(BaseModel):
@@ -31,6 +34,28 @@ def spelled(aliases: dict[str, str] | None = None) -> BeforeValidator:
     return BeforeValidator(lambda value: known.get(value.lower(), value.lower()) if isinstance(value, str) else value)
 
 
+def short_for(key: str) -> BeforeValidator:
+    """Let `section: value` stand for `section: {key: value}`."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as one mapping from dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _no_secrets(args: dict[str, Any]) -> dict[str, Any]:
+    if key := next((key for key in flatten(args) if names_a_secret(key.rpartition(".")[2])), None):
+        raise ValueError(
+            f"args.{key} looks like a secret, and the recipe is saved with the run. "
+            "Read it from an environment variable inside your code"
+        )
+    return args
+
+
 _NUMBER = BeforeValidator(_number)
 
 Count = Annotated[int, Field(ge=1), _NUMBER]
@@ -41,3 +66,7 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Text = Annotated[str, Field(min_length=1)]
 SIZE = WrapValidator(_size)
+Seconds = Annotated[Positive, Field(le=1e6)]
+Args = Annotated[dict[str, JsonValue], AfterValidator(_no_secrets)]
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+SWITCH = BeforeValidator(lambda value: ({} if value else None) if isinstance(value, bool) else value)

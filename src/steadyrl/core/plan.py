@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
+from steadyrl.core.agent import MAX_WORKERS
 from steadyrl.core.algorithm import PRESETS
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.findings import Finding
@@ -12,6 +13,7 @@ from steadyrl.core.text import counted
 
 MAX_ROLLOUTS_PER_STEP = 1_000_000
 DEFAULT_BUDGET_FACTOR = 4  # dynamic sampling may try this many prompts for each one that it needs
+DEFAULT_ENV_WORKERS = 32
 DAPO_BUFFER_SHARE = 0.2  # the paper's 4,096 of 20,480 tokens
 
 
@@ -32,6 +34,7 @@ class Plan:
     clip_high: float | None
     overlong_buffer_tokens: int
     findings: tuple[Finding, ...]
+    env_workers: int = 0
 
     def update_slices(self, rollouts: int) -> list[range]:
         """Which of a step's rollouts each update learns from. Slices are contiguous, so groups mostly stay whole."""
@@ -74,12 +77,21 @@ def make_plan(recipe: Recipe, tasks: int) -> Plan:
         clip_high=algorithm.clip_high if clips else None,
         overlong_buffer_tokens=max(1, buffer_tokens) if algorithm.overlong_penalty else 0,
         findings=tuple(_surprises(recipe, tasks, rollouts, steps, epochs_per_step)),
+        env_workers=_env_workers(recipe, rollouts),
     )
+
+
+def _env_workers(recipe: Recipe, rollouts: int) -> int:
+    """Whole groups where possible, since the episodes that run together share their first prompt."""
+    if recipe.env is None:
+        return 0
+    groups = max(1, DEFAULT_ENV_WORKERS // recipe.batch.group_size)
+    return recipe.env.workers or min(rollouts, groups * recipe.batch.group_size, MAX_WORKERS)
 
 
 def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
-    budget, names = batch.max_prompts_per_step, [reward.name for reward in recipe.rewards]
+    budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
     filter_reward = algorithm.filter_reward or names[0]
     rules = [
         (
@@ -109,6 +121,10 @@ def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
             sampling.temperature == 0 or sampling.top_k == 1,
             f"sampling.{'top_k is 1' if sampling.temperature else 'temperature is 0'}, so every rollout of a group "
             "would be the same. Raise it; for greedy evaluation set eval.temperature.",
+        ),
+        (
+            sampling.constraint == "actions" and recipe.env is None,
+            "sampling.constraint is actions, but there is no environment to define them. Set env, or give a regex.",
         ),
         (
             budget is not None and not algorithm.dynamic_sampling,

@@ -1,35 +1,59 @@
 """What the user asked for. A recipe is frozen and holds no derived size; those live in the Plan."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, WrapValidator, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
+from steadyrl.core.agent import EnvSpec
 from steadyrl.core.algorithm import Algorithm
-from steadyrl.core.fields import SIZE, Count, NonNegative, Positive, Real, Section, Share, Text, Whole, spelled
-from steadyrl.core.text import names_a_secret
+from steadyrl.core.fields import (
+    ONE_OR_MANY,
+    SIZE,
+    SWITCH,
+    Args,
+    Count,
+    NonNegative,
+    Positive,
+    Real,
+    Seconds,
+    Section,
+    Share,
+    Text,
+    Whole,
+    short_for,
+    spelled,
+)
 
 # Stands in a recipe for rows or a function that were handed over from Python, which no file can hold.
 FROM_PYTHON = "<python>"
+ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 
 Size = Annotated[int | Literal["auto"], SIZE]
 TopP = Annotated[Share, Field(gt=0)]
 TopK = Annotated[Whole, BeforeValidator(lambda value: 0 if value == -1 else value)]  # vLLM spells "off" as -1
 Beta = Annotated[Share, Field(lt=1)]
-ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
-
-
-def _short_for(key: str) -> BeforeValidator:
-    """Let `section: value` stand for `section: {key: value}`."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
 class Lora(Section):
     rank: Count = 16
     alpha: Count = 32
     targets: Annotated[tuple[Text, ...], ONE_OR_MANY, Field(min_length=1)] = ("all-linear",)
+
+
+class Vision(Section):
+    max_pixels: Count | None = None
+    min_pixels: Count | None = None
+    train: bool = False
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.max_pixels and self.min_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels is {self.min_pixels}, above max_pixels ({self.max_pixels}). Swap them")
+        return self
 
 
 class Model(Section):
@@ -40,14 +64,10 @@ class Model(Section):
     ] = "auto"
     device: Text = "auto"
     trust_remote_code: bool = False
-    lora: Lora | None = None
+    vision: Annotated[Vision | None, SWITCH] = None
+    lora: Annotated[Lora | None, SWITCH] = None
     adapter: Text | None = None
     export: Annotated[Literal["merged", "adapter"], spelled()] = "merged"
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _lora_switch(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
 
     @field_validator("device")
     @classmethod
@@ -76,6 +96,8 @@ class Data(Section):
     shuffle: bool = True
     prompt_column: Text = "prompt"
     answer_column: Text = "answer"
+    image_column: Text | None = None
+    image_folder: Text | None = None
     system_prompt: str | None = None
     template: Text | None = None
     chat: bool | None = None
@@ -89,8 +111,8 @@ class RewardSpec(Section):
     function: Text
     name: Text
     weight: Real = 1.0
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    timeout_seconds: Annotated[Positive, Field(le=1e6)] | None = None
+    args: Args = Field(default_factory=dict)
+    timeout_seconds: Seconds | None = None
     on_error: Annotated[Literal["stop", "skip"], spelled()] = "stop"
     isolate: bool | None = None
 
@@ -103,15 +125,6 @@ class RewardSpec(Section):
             return given | {"name": PurePath(str(given.get("function")).rpartition(":")[2]).stem or "reward"}
         return given
 
-    @model_validator(mode="after")
-    def _no_secrets(self) -> Self:
-        if key := next((key for key in flatten(self.args) if names_a_secret(key.rpartition(".")[2])), None):
-            raise ValueError(
-                f"args.{key} looks like a secret, and the recipe is saved with the run. "
-                "Read it from an environment variable inside the function"
-            )
-        return self
-
 
 class Batch(Section):
     prompts_per_step: Count = 8
@@ -121,6 +134,27 @@ class Batch(Section):
     max_prompts_per_step: Count | None = None
 
 
+class Constraint(Section):
+    regex: Text | None = None
+    json_schema: dict[str, JsonValue] | None = None
+    lark: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if [self.regex, self.json_schema, self.lark].count(None) != 2:
+            raise ValueError("give one of regex, json_schema and lark, or write `constraint: actions`")
+        return self
+
+
+def _constraint(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """`actions` passes as it is. Anything else is checked as a Constraint alone, for one clear message."""
+    if value is None or (isinstance(value, str) and value.lower() == "actions"):
+        return validate(value and value.lower())
+    if isinstance(value, str):
+        raise ValueError("should be actions, or a mapping such as {regex: '[A-C]'}")
+    return Constraint.model_validate(value)
+
+
 class Sampling(Section):
     max_new_tokens: Count = 256
     temperature: NonNegative = 1.0
@@ -128,6 +162,7 @@ class Sampling(Section):
     top_k: TopK = 0
     min_p: Share = 0.0
     stop_tokens: Annotated[tuple[Text, ...], ONE_OR_MANY] = ()
+    constraint: Annotated[Constraint | Literal["actions"] | None, WrapValidator(_constraint)] = None
 
 
 class Optimizer(Section):
@@ -176,14 +211,18 @@ class Run(Section):
     save_every: Whole = 50
     keep_last: Count = 2
     logged_groups_per_step: Whole = 16
+    image_groups_per_step: Whole = 1
     trackers: Annotated[tuple[Annotated[Literal["tensorboard", "wandb", "mlflow"], spelled()], ...], ONE_OR_MANY] = ()
     project: Text = "steadyrl"
+    trainer: Annotated[Literal["steadyrl", "trl"], spelled()] = "steadyrl"
+    shown_prompt_characters: Whole = 300
 
 
 class Recipe(Section):
-    model: Annotated[Model, _short_for("name")]
-    data: Annotated[Data, _short_for("train")]
-    rewards: Annotated[tuple[RewardSpec, ...], ONE_OR_MANY, Field(min_length=1)]
+    model: Annotated[Model, short_for("name")]
+    data: Annotated[Data, short_for("train")]
+    env: Annotated[EnvSpec | None, short_for("name")] = None
+    rewards: Annotated[tuple[RewardSpec, ...], ONE_OR_MANY] = Field((), validate_default=True)
     algorithm: Algorithm = Algorithm()
     batch: Batch = Batch()
     sampling: Sampling = Sampling()
@@ -194,20 +233,28 @@ class Recipe(Section):
 
     @field_validator("rewards")
     @classmethod
-    def _distinct_names(cls, rewards: tuple[RewardSpec, ...]) -> tuple[RewardSpec, ...]:
+    def _distinct_names(cls, rewards: tuple[RewardSpec, ...], info: ValidationInfo) -> tuple[RewardSpec, ...]:
         """Rewards are logged by name, so the second `score` becomes `score_2`."""
+        env = info.data.get("env")
+        if not rewards and "env" in info.data and not (env and env.name):  # only an environment can do without
+            raise PydanticKnownError("missing")
         named: dict[str, RewardSpec] = {}
         for reward in rewards:
             name, copy = reward.name, 1
-            while name in named:
+            while name in named or (env and name == ENV_REWARD):
                 name = f"{reward.name}_{(copy := copy + 1)}"
             named[name] = reward.model_copy(update={"name": name})
         return tuple(named.values())
 
     @property
+    def reward_weights(self) -> dict[str, float]:
+        own = {ENV_REWARD: self.env.weight} if self.env and self.env.name else {}
+        return own | {reward.name: reward.weight for reward in self.rewards}
+
+    @property
     def full_marks(self) -> float:
         """The total when every reward with a positive weight gives 1, less room for rounding."""
-        return sum(max(0.0, reward.weight) for reward in self.rewards) - 1e-9
+        return sum(max(0.0, weight) for weight in self.reward_weights.values()) - 1e-9
 
     @property
     def eval_sampling(self) -> Sampling:
@@ -219,12 +266,11 @@ class Recipe(Section):
             top_p=self.eval.top_p,
             top_k=self.eval.top_k,
             stop_tokens=self.sampling.stop_tokens,
+            constraint=self.sampling.constraint,
         )
 
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings as one mapping from dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy with these keys replaced, unchecked."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        )

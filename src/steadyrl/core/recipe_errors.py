@@ -34,11 +34,15 @@ _PEER_KEYS = {
     "eval_dataset": "data.eval",
     "test": "data.eval",
     "validation": "data.eval",
+    "image_key": "data.image_column",
+    "image_dir": "data.image_folder",
+    "environment": "env",
 }
 _EXAMPLES = {
     "model": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "model.lora": "lora: {rank: 16, alpha: 32}",
     "data": "data: {train: tasks.jsonl}",
+    "env": "env: {name: env.py:MyEnv}",
     "rewards": "rewards: [rewards.py:score]",
 }
 

@@ -15,12 +15,22 @@ from steadyrl.core.text import read_text
 from steadyrl.core.yaml_text import parse_yaml
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TASK_SUFFIXES = (".yaml", ".yml")
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
-_SHORTHANDS = {"model": "name", "data": "train", "algorithm": "preset", "rewards": "function"}
-_INPUT_PATHS = ("model.name", "model.adapter", "data.train", "data.eval", "data.template", "data.chat_template")
+_SHORTHANDS = {"model": "name", "data": "train", "env": "name", "algorithm": "preset", "rewards": "function"}
+_INPUT_PATHS = (
+    "model.name",
+    "model.adapter",
+    "data.train",
+    "data.eval",
+    "data.template",
+    "data.chat_template",
+    "data.image_folder",
+)
 # On a command line these are text as typed: YAML would misread `Answer: {{ x }}` or `runs/#1`.
 _TEXT_KEYS = (*_INPUT_PATHS, "model.revision", "data.system_prompt", "data.prompt_column", "run.output", "run.project")
+_TEXT_PREFIXES = ("env.wording.", "sampling.constraint.regex", "sampling.constraint.lark")
 
 
 def load_recipe(
@@ -76,7 +86,7 @@ def _expanded(values: dict[str, Any]) -> dict[str, Any]:
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Settings one by one, so that a section given later changes only the keys that it names."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and value and key != "args":
+        if isinstance(value, Mapping) and value and key not in ("args", "constraint"):
             yield from _leaves(value, f"{prefix}{key}.")
         elif value != {} or "." in f"{prefix}{key}":
             yield f"{prefix}{key}", value
@@ -86,7 +96,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"{override!r} is not an override. Write it as section.key=value, as in optimizer.lr=1e-5.")
-    if key in _TEXT_KEYS and text != "null":
+    if (key in _TEXT_KEYS or key.startswith(_TEXT_PREFIXES)) and text != "null":
         return {key: text}
     return _expanded({key: parse_yaml(text, f"override {key}").value})
 
@@ -119,6 +129,8 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
             continue
         if dotted == "run.output":
             section[key] = _anchored(text, folders[:1])
+        elif dotted == "data.image_folder":
+            section[key] = _anchored(text, folders)
         elif key.endswith("template"):
             if names_a_template_file(text):
                 section[key] = _anchored(text, folders)
@@ -126,9 +138,19 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
             section[key] = _anchored(text, folders)
     for reward in values.get("rewards", ()):
         if isinstance(reward, dict) and isinstance(function := reward.get("function"), str):
-            file, colon, name = function.rpartition(":") if ":" in function else (function, "", "")
-            if file.endswith(".py"):
-                reward["function"] = _anchored(file, folders) + colon + name
+            reward["function"] = _anchored_code(function, folders)
+    env = values.get("env")
+    for key in env.keys() & {"name", "tools"} if isinstance(env, dict) else ():
+        given = values["env"][key]
+        many = isinstance(given, list | tuple)
+        values["env"][key] = [_anchored_code(one, folders) for one in given] if many else _anchored_code(given, folders)
+
+
+def _anchored_code(reference: Any, folders: Sequence[Path]) -> Any:
+    if not isinstance(reference, str):
+        return reference
+    file, colon, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
+    return _anchored(file, folders) + colon + name if file.endswith(".py") else reference
 
 
 def names_a_template_file(text: str) -> bool:
@@ -138,7 +160,7 @@ def names_a_template_file(text: str) -> bool:
 def _is_path(text: str, folders: Sequence[Path]) -> bool:
     if not text or text.startswith(FROM_PYTHON):
         return False
-    if text.lower().endswith(DATA_SUFFIXES) or text.startswith((".", "~", "/")):
+    if text.lower().endswith(DATA_SUFFIXES + TASK_SUFFIXES) or text.startswith((".", "~", "/")):
         return True
     return any(os.path.exists(folder / text) for folder in folders)  # noqa: PTH110 - never raises on an odd name
 

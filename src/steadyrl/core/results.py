@@ -1,7 +1,7 @@
 """What training, evaluation and verification hand back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +27,7 @@ class Evaluation:
     truncated_share: float
     unscored: int
     examples: tuple[Example, ...]
+    outcomes: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

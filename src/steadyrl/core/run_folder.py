@@ -11,7 +11,7 @@ from typing import Any, Literal
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.files import PARTIAL, link_atomically, remove_leftovers, sync, to_json, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Log = Literal["metrics", "evaluations", "findings"]
 _LOGS: tuple[Log, ...] = ("metrics", "evaluations", "findings")
 _LOCK = ".lock"
@@ -99,7 +99,7 @@ class RunFolder:
 
     def describe(self, description: Mapping[str, Any], recipe_yaml: str) -> None:
         """run.json goes first, since it is what marks the folder as a run's."""
-        content = {"format_version": FORMAT_VERSION, **description}
+        content = {"format_version": None, **description} | {"format_version": FORMAT_VERSION}
         with self.writing():
             write_atomically(self.path / "run.json", to_json(content, indent=2) + "\n")
             write_atomically(self.path / "recipe.yaml", recipe_yaml)
@@ -145,6 +145,15 @@ class RunFolder:
             with self.writing():
                 (self.path / "episodes").mkdir(exist_ok=True)
                 (self.path / "episodes" / f"{kind}-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+
+    def write_images(self, images: Mapping[str, bytes]) -> None:
+        """By their names under episodes/, which follow from their content."""
+        for name, content in images.items():
+            path = self.path / "episodes" / name
+            with self.writing():
+                if not (path.exists() and path.stat().st_size == len(content)):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
 
     def sync_logs(self) -> None:
         for path in filter(Path.exists, map(self._log_path, _LOGS)):

@@ -27,8 +27,9 @@ def estimate_advantages(
     def shaped(episode: Episode | None) -> float | None:
         if episode is None or episode.reward is None:
             return None
+        longest = max(len(turn.sampled_ids) for turn in episode.turns)  # max_new_tokens bounds each turn
         return episode.reward + overlong_penalty(
-            episode.sampled_tokens, max_new_tokens, overlong_buffer_tokens, algorithm.overlong_penalty
+            longest, max_new_tokens, overlong_buffer_tokens, algorithm.overlong_penalty
         )
 
     rewards = [[shaped(episode) for episode in group.episodes] for group in groups]

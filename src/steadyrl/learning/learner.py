@@ -1,10 +1,11 @@
 """Makes one step's updates from its rollouts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import torch
+from torch import nn
 
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
@@ -14,7 +15,7 @@ from steadyrl.core.recipe import Recipe
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.batch import Row, make_batch
 from steadyrl.learning.gradients import Passes, RowLogprobs, Sums
-from steadyrl.learning.optimizer import Optimizer, learning_rate
+from steadyrl.learning.optimizer import Optimizer, gradient_norm, learning_rate
 from steadyrl.model.memory import is_out_of_memory
 from steadyrl.model.policy import Policy
 
@@ -39,7 +40,7 @@ class Learned:
     clip_high_share: float
     ratio_clamped_share: float
     importance_capped_share: float
-    logprob_gap: float
+    logprob_gap: float | None
 
 
 class Learner:
@@ -56,7 +57,7 @@ class Learner:
             raise RunError("Out of memory for the optimiser's state. Set model.lora, or use a smaller model.") from None
         self.counters = Counters()
 
-    def learn(self, rollouts: Sequence[Rollout], witness: Turn) -> Learned:
+    def learn(self, rollouts: Sequence[Rollout], witness: Turn | None) -> Learned:
         """`witness` is scored to measure the gap to the sampler if no rollout has anything to teach."""
         algorithm, max_new_tokens = self._recipe.algorithm, self._recipe.sampling.max_new_tokens
         slices = self._plan.update_slices(len(rollouts))
@@ -70,7 +71,8 @@ class Learner:
                 reference = self._passes.logprobs(list(rows.values()))
         # The first update's own pass gives the old log-probs of its rows, so one update needs no pass for them.
         first = {row.key for batch in batches[:1] for row in batch.rows}
-        rows = rows or {(-1, 0): Row((-1, 0), witness, 0.0, 0.0)}
+        if not rows and witness is not None:
+            rows = {(-1, 0): Row((-1, 0), witness, 0.0, 0.0)}
         old = self._passes.logprobs([row for key, row in rows.items() if key not in first])
 
         updates_before, sums, norms = self.counters.updates, [], []
@@ -95,36 +97,40 @@ class Learner:
             clip_high_share=total.clipped_high / tokens,
             ratio_clamped_share=total.clamped / tokens,
             importance_capped_share=total.capped / tokens,
-            logprob_gap=largest_gap(list(rows.values()), old),
+            logprob_gap=largest_gap(list(rows.values()), old) if rows else None,
         )
 
     def _update(self, sums: Sums) -> float:
         """Apply the gradient if it is finite, and return its norm before clipping."""
-        norm = self.optimizer.gradient_norm()
+        norm = gradient_norm(weights := self._policy.trainable())
         try:
             if math.isfinite(norm):
                 lr = learning_rate(self._recipe.optimizer, self._plan, self.counters.updates)
                 self.counters = Counters(self.counters.updates + 1)  # first, so that a half-made update shows
                 self.optimizer.step(lr, norm)
             else:
-                self._skip(sums)
+                self.counters = skip_nonfinite(self.counters, sums.loss, weights, self._recipe, self._notify)
         finally:
             self._policy.network.model.zero_grad()  # frees the gradient's memory for sampling
         return norm
 
-    def _skip(self, sums: Sums) -> None:
-        in_a_row = self.counters.nonfinite_in_a_row + 1
-        if not math.isfinite(sums.loss):
-            cause = f"the loss itself is {sums.loss}"
-        elif name := self.optimizer.first_nonfinite():
-            cause = f"the loss is finite, but the gradient of {name} is not"
-        else:
-            cause = "its norm overflows"
-        fix = "Check the size of the rewards, lower optimizer.lr, or set model.dtype: float32."
-        if in_a_row >= self._recipe.optimizer.max_nonfinite_updates:
-            raise RunError(f"The gradient was not finite in {in_a_row} updates in a row: {cause}. {fix}")
-        self.counters = Counters(self.counters.updates, in_a_row)
-        self._notify(Finding("nonfinite-gradient", "warning", f"Skipped a non-finite gradient: {cause}.", fix))
+
+def skip_nonfinite(
+    counters: Counters, loss: float, weights: Mapping[str, nn.Parameter], recipe: Recipe, notify: Notify
+) -> Counters:
+    """Say why an update is skipped, or stop the run if too many have been."""
+    in_a_row = counters.nonfinite_in_a_row + 1
+    if not math.isfinite(loss):
+        cause = f"the loss itself is {loss}"
+    elif name := next((n for n, w in weights.items() if w.grad is not None and not w.grad.isfinite().all()), None):
+        cause = f"the loss is finite, but the gradient of {name} is not"
+    else:
+        cause = "its norm overflows"
+    fix = "Check the size of the rewards, lower optimizer.lr, or set model.dtype: float32."
+    if in_a_row >= recipe.optimizer.max_nonfinite_updates:
+        raise RunError(f"The gradient was not finite in {in_a_row} updates in a row: {cause}. {fix}")
+    notify(Finding("nonfinite-gradient", "warning", f"Skipped a non-finite gradient: {cause}.", fix))
+    return Counters(counters.updates, in_a_row)
 
 
 def largest_gap(rows: Sequence[Row], logprobs: RowLogprobs) -> float:

@@ -19,6 +19,13 @@ def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> 
     return settings.lr * (settings.final_lr_share + (1 - settings.final_lr_share) * share[settings.schedule])
 
 
+def gradient_norm(weights: Mapping[str, nn.Parameter]) -> float:
+    """Row by row, since a CPU's float32 sum over a whole embedding matrix loses digits."""
+    gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
+    norms = [torch.linalg.vector_norm(torch.atleast_2d(gradient), dim=-1).flatten() for gradient in gradients]
+    return float(torch.cat(norms).cpu().double().norm()) if norms else 0.0
+
+
 class Optimizer:
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: recipe.Optimizer) -> None:
         self._weights, self._max_grad_norm = weights, settings.max_grad_norm
@@ -46,17 +53,6 @@ class Optimizer:
             for name, weight in self._weights.items()
             for kind, tensor in self.adam.state[weight].items()
         }
-
-    def gradient_norm(self) -> float:
-        """Row by row, since a CPU's float32 sum over a whole embedding matrix loses digits."""
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        norms = [torch.linalg.vector_norm(torch.atleast_2d(gradient), dim=-1).flatten() for gradient in gradients]
-        return float(torch.cat(norms).cpu().double().norm()) if norms else 0.0
-
-    def first_nonfinite(self) -> str | None:
-        return next(
-            (name for name, w in self._weights.items() if w.grad is not None and not w.grad.isfinite().all()), None
-        )
 
     def step(self, lr: float, gradient_norm: float) -> None:
         for weight in self._weights.values():

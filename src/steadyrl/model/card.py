@@ -10,8 +10,9 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from steadyrl.core.errors import InputError, SteadyError, first_line
-from steadyrl.core.recipe import Model
+from steadyrl.core.recipe import Model, Vision
 from steadyrl.core.text import without_secrets
+from steadyrl.model.image_reader import ImageReader, load_processor
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -23,6 +24,7 @@ class ModelCard:
     stop_ids: frozenset[int]
     context_tokens: int | None
     plain_reason: str | None  # why shared-prefix attention cannot serve this model, if it cannot
+    images: ImageReader | None = None  # None for a model that is trained on text alone
 
 
 @contextmanager
@@ -52,7 +54,8 @@ def hub_arguments(spec: Model) -> dict[str, Any]:
     return {"revision": spec.revision or "main", "trust_remote_code": spec.trust_remote_code}
 
 
-def read_card(spec: Model) -> ModelCard:
+def read_card(spec: Model, shows_images: bool = False) -> ModelCard:
+    """A model that loads either way, such as Gemma 3, gets its vision tower only if the run has a use for it."""
     folder = Path(spec.name)
     if folder.is_absolute() and not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
@@ -68,8 +71,14 @@ def read_card(spec: Model) -> ModelCard:
     with loading(f"the model {spec.name} (model.name)"):
         config = AutoConfig.from_pretrained(spec.name, **hub_arguments(spec))
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_arguments(spec))
-    if config.is_encoder_decoder or not (_model_class(config) or getattr(config, "auto_map", None)):
-        raise InputError(f"model.name is a {config.model_type} model. Choose a causal language model.")
+    images = _image_reader(spec, config) if shows_images or spec.vision or not _model_class(config, False) else None
+    if images:
+        tokenizer = images.processor.tokenizer
+        tokenizer.chat_template = images.processor.chat_template or tokenizer.chat_template
+    elif spec.vision:
+        raise InputError(f"model.vision is set, but {spec.name} reads only text. Remove it, or choose a vision model.")
+    if config.is_encoder_decoder or not (_model_class(config, bool(images)) or getattr(config, "auto_map", None)):
+        raise InputError(f"model.name is a {config.model_type} model. Choose a causal language or vision model.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{spec.name} holds quantised weights, which cannot be trained here. Use the original model.")
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -80,11 +89,23 @@ def read_card(spec: Model) -> ModelCard:
     with suppress(OSError, ValueError):  # the file is optional, and only its stop ids are read
         declared.append(GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main").eos_token_id)
     stop_ids = {id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None}
-    return ModelCard(config, tokenizer, frozenset(stop_ids), _context_tokens(text), _plain_reason(config))
+    plain_reason = _plain_reason(config, _model_class(config, bool(images)))
+    return ModelCard(config, tokenizer, frozenset(stop_ids), _context_tokens(text), plain_reason, images)
 
 
-def _model_class(config: PreTrainedConfig) -> Any:
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+def auto_class(with_vision: bool) -> Any:
+    return transformers.AutoModelForImageTextToText if with_vision else transformers.AutoModelForCausalLM
+
+
+def _model_class(config: PreTrainedConfig, with_vision: bool) -> Any:
+    return auto_class(with_vision)._model_mapping.get(type(config), None)
+
+
+def _image_reader(spec: Model, config: PreTrainedConfig) -> ImageReader | None:
+    if not (_model_class(config, True) and getattr(config, "image_token_id", None) is not None):
+        return None
+    with loading(f"the image processor of {spec.name}"):
+        return ImageReader(load_processor(spec.name, config, hub_arguments(spec)), config, spec.vision or Vision())
 
 
 def _context_tokens(config: PreTrainedConfig) -> int | None:
@@ -96,8 +117,8 @@ def _context_tokens(config: PreTrainedConfig) -> int | None:
     return tokens if isinstance(tokens, int) and tokens > 0 else None
 
 
-def _plain_reason(config: PreTrainedConfig) -> str | None:
-    text, model_class = config.get_text_config(), _model_class(config)
+def _plain_reason(config: PreTrainedConfig, model_class: Any) -> str | None:
+    text = config.get_text_config()
     if others := set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS:
         return f"the model has {', '.join(sorted(others)).replace('_', ' ')} layers"
     if model_class is None or getattr(config, "auto_map", None):

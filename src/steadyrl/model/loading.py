@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Model, Recipe
 from steadyrl.core.seeds import derive_seed
-from steadyrl.model.card import ModelCard, hub_arguments, loading
+from steadyrl.model.card import ModelCard, auto_class, hub_arguments, loading
 from steadyrl.model.network import Network
 from steadyrl.model.policy import Policy
 from steadyrl.model.probe import choose_path
+from steadyrl.model.tower import Tower, tower_weights
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -50,7 +51,7 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
     text = card.config.get_text_config()
     options: dict[str, Any] = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
     with loading(f"the weights of {spec.name} on {device}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(card.images is not None).from_pretrained(
             spec.name,
             dtype=compute_dtype if spec.uses_adapter else master_dtype,
             output_loading_info=True,
@@ -60,7 +61,10 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
-        adapter = _attach_adapter(model, recipe) if spec.uses_adapter else None
+        freezes_tower = card.images is not None and not (spec.vision and spec.vision.train)
+        adapter = _attach_adapter(model, recipe, freezes_tower) if spec.uses_adapter else None
+        for weight in tower_weights(model) if freezes_tower else ():
+            weight.requires_grad_(False)
         for weight in model.parameters():
             # The copy also ends any reliance on the model's file, which transformers maps into memory.
             dtype = master_dtype if weight.requires_grad else weight.dtype
@@ -69,18 +73,23 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
     if recipe.memory.gradient_checkpointing:
         _checkpoint_layers(model)
-    network, stock_attention = Network(model, compute_dtype), model.config._attn_implementation
+    network = Network(model, compute_dtype, Tower(model, card.images) if card.images else None)
+    stock_attention = network.attention_config._attn_implementation
     path = choose_path(network, recipe.memory.share_prefix and card.plain_reason is None, notify)
     return Policy(network, path, adapter, stock_attention)
 
 
-def _attach_adapter(model: PreTrainedModel, recipe: Recipe) -> "PeftModel":
+def _attach_adapter(model: PreTrainedModel, recipe: Recipe, freezes_tower: bool) -> "PeftModel":
     """Adapters are set into the model's own modules, so the paths run them without knowing."""
     import peft
 
     if (lora := recipe.model.lora) is not None:
         targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        if freezes_tower:
+            frozen = set(map(id, tower_weights(model)))
+            modules = model.named_modules()
+            config.exclude_modules = [name for name, part in modules if id(getattr(part, "weight", None)) in frozen]
         with loading("a new adapter (model.lora.targets)"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(recipe.run.seed, "adapter"))
             return peft.PeftModelForCausalLM(model, config)

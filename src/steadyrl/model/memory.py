@@ -11,6 +11,7 @@ import torch
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
+from steadyrl.model.chains import link
 from steadyrl.model.network import Network
 
 T = TypeVar("T")
@@ -80,10 +81,11 @@ class Estimator:
         layers_held = self._layers if keeps_activations else 2 + self._layers // 8
         tokens = self._spare_bytes // (layers_held * self._layer_bytes_per_token)
         tokens = min(tokens, CPU_TOKENS_PER_PASS if self._on_cpu else ACCELERATOR_TOKENS_PER_PASS)
-        prompt_tokens = max(len(turn.prompt.ids) for turn in turns)
+        chains = link(turns)
+        prompt_tokens = max(len(chain.prompt.ids) for chain in chains)
         if self._shares_prefix:
-            prompt_tokens = prompt_tokens * len({turn.prompt for turn in turns}) // len(turns)
-        return max(1, int(tokens // (prompt_tokens + max(len(turn.sampled_ids) for turn in turns))))
+            prompt_tokens = prompt_tokens * len({chain.prompt for chain in chains}) // len(chains)
+        return max(1, int(tokens // (prompt_tokens + max(len(chain.tail) + 1 for chain in chains))))
 
     def sampling_rows(self, prompt_tokens: int, rows_per_prompt: int, new_tokens: int) -> int:
         tokens = new_tokens + prompt_tokens // (rows_per_prompt if self._shares_prefix else 1)

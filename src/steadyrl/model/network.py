@@ -1,6 +1,6 @@
-"""A transformers model with its device and precision, cut into its layers and its output head."""
+"""A transformers model with its device and precision, cut into its vision tower, its layers and its output head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,17 +8,23 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from steadyrl.core.episodes import Prompt, TokenIds
+from steadyrl.core.pictures import Picture
 from steadyrl.model.attention import at_least_float32
 from steadyrl.model.thin_products import packed_linear_layers
+from steadyrl.model.tower import Tower, language_model
+
+EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
 
 
 class Network:
-    def __init__(self, model: PreTrainedModel, compute_dtype: torch.dtype) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, compute_dtype: torch.dtype, tower: Tower | None = None) -> None:
+        self.model, self.tower = model, tower
         self.device: torch.device = model.device
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
-        self._layers: nn.Module = model.base_model
+        self.attention_config = config if tower else model.config  # a tower keeps its own attention
+        self._layers: nn.Module = language_model(model) if tower else model.base_model
         if self._layers is model:  # some text models keep the prefix of their multimodal parent
             self._layers = getattr(model, "model", model)
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
@@ -26,6 +32,11 @@ class Network:
         self._logit_scale /= getattr(config, "logits_scaling", None) or 1.0
         self._logit_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self._logit_cap = self._logit_cap or getattr(config, "logits_soft_cap", None)
+        # Added to the logits wherever they are made, so that sampling and scoring cannot disagree on what is banned.
+        self.ban: Tensor | None = None
+        if tower:
+            self.ban = torch.zeros(config.vocab_size, device=self.device)
+            self.ban[[id_ for id_ in tower.reader.placeholder_ids if id_ < config.vocab_size]] = EXCLUDED
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts of the weights are kept until the outermost of these blocks ends."""
@@ -34,12 +45,32 @@ class Network:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
-        with torch.no_grad(), self.autocast(), packed_linear_layers(self.model, self.compute_dtype):
+        parts = (self._layers, self.model.get_output_embeddings())
+        with torch.no_grad(), self.autocast(), packed_linear_layers(parts, self.compute_dtype):
             yield
 
-    def run_layers(self, **inputs: Any) -> Any:
+    def run_layers(self, ids: Tensor, images: Sequence[Picture] = (), **inputs: Any) -> Any:
+        """`ids` is [rows, tokens], and `images` are those that it shows, in order."""
         with self.autocast():
-            return self._layers(**inputs)
+            return self._layers(
+                **(self.tower.embed(ids, images) if self.tower and images else {"input_ids": ids}), **inputs
+            )
+
+    def positions(self, ids: TokenIds, images: Sequence[Picture]) -> Tensor:
+        """[1 or 3, tokens] on the host, counted from 0."""
+        spatial = self.tower.positions(ids, images) if self.tower else None
+        return torch.arange(len(ids))[None] if spatial is None else spatial
+
+    def next_position(self, prompt: Prompt) -> int:
+        """That of the token after the prompt. Under multimodal rotary positions it is less than the prompt's length."""
+        return int(self.positions(prompt.ids, prompt.images).max()) + 1 if prompt.images else len(prompt.ids)
+
+    def stock_logits(self, ids: Tensor, prompts: Sequence[Prompt]) -> Tensor:
+        """From the whole model's own forward pass, for rows that start with `prompts`. Nothing is banned."""
+        pixels = self.tower.stock_inputs(ids, prompts) if self.tower else {}
+        with self.autocast():
+            output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **pixels)
+        return at_least_float32(output.logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary], in float32 or better."""
@@ -47,4 +78,12 @@ class Network:
             logits = at_least_float32(self.model.get_output_embeddings()(hidden))
         if self._logit_scale != 1:
             logits = logits * self._logit_scale
-        return logits if self._logit_cap is None else torch.tanh(logits / self._logit_cap) * self._logit_cap
+        if self._logit_cap is not None:
+            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
+        return logits if self.ban is None else logits.add_(self.ban)
+
+
+def joined_positions(parts: Sequence[Tensor]) -> Tensor:
+    """End to end: [tokens], or [3, tokens] if any part has three axes."""
+    axes = max(len(part) for part in parts)
+    return torch.cat([part.expand(axes, -1) for part in parts], dim=1).squeeze(0)

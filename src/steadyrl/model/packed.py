@@ -9,12 +9,14 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from steadyrl.core.episodes import TokenIds
+from steadyrl.core.pictures import Picture
 from steadyrl.model.attention import KeysAndValues, Rules, attention_logits
 
 
 @dataclass(frozen=True)
 class Segment:
     ids: TokenIds
+    images: tuple[Picture, ...] = ()
     first_position: int = 0
     prompt_segment: int | None = None  # the segment of this pass that it continues
 

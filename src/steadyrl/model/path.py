@@ -29,7 +29,10 @@ class Path(Protocol):
     shares_prefix: bool
 
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
-        """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator."""
+        """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator.
+
+        The turns of one transcript run as one sequence, and count as one towards `turns_per_pass`.
+        """
 
     def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> Decoder:
         """One row for each entry of `owners`, a position in `prompts`. A plain path takes a single prompt."""

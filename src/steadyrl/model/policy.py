@@ -43,11 +43,10 @@ class Policy:
 
     @contextmanager
     def as_stock(self) -> Iterator[nn.Module]:
-        """The model exactly as transformers runs it, to compare against."""
-        model = self.network.model
-        ours = model.config._attn_implementation
-        model.config._attn_implementation = self.stock_attention
+        """The model exactly as transformers runs it."""
+        config = self.network.attention_config
+        ours, config._attn_implementation = config._attn_implementation, self.stock_attention
         try:
-            yield model
+            yield self.network.model
         finally:
-            model.config._attn_implementation = ours
+            config._attn_implementation = ours

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from steadyrl.core.episodes import Turn
-from steadyrl.model.network import Network
+from steadyrl.model.network import EXCLUDED, Network
 
 CPU_LOGITS_PER_CHUNK = 2**24
 ACCELERATOR_LOGITS_PER_CHUNK = 2**27
-_EXCLUDED = -1e30  # finite, so that 0 * log 0 in the entropy is 0
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,14 @@ def score_tokens(
     """No more than one chunk of logits exists at a time: the backward pass computes each again."""
     ids = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=hidden.device)
     choices = [count for turn in turns for count in turn.choices or ()]
+    allowed = [mask for turn in turns for mask in turn.allowed or ()]
     logits_per_chunk = CPU_LOGITS_PER_CHUNK if hidden.is_cpu else ACCELERATOR_LOGITS_PER_CHUNK
     size = max(1, logits_per_chunk // network.config.vocab_size)
 
     def score(hidden: Tensor, first: int) -> tuple[Tensor, Tensor]:
         logits, targets = network.logits(hidden), ids[first : first + size, None]
+        if allowed:
+            logits = only_allowed(logits, allowed[first : first + size])
         if temperature != 1:
             logits = logits / temperature
         if choices:
@@ -48,12 +50,24 @@ def score_tokens(
     return TokenScores(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
 
 
+def unpacked(masks: Sequence[bytes], vocabulary: int, device: torch.device) -> Tensor:
+    """[masks, vocabulary] of booleans, from one bit a token."""
+    packed = torch.frombuffer(bytearray().join(masks), dtype=torch.uint8).view(len(masks), -1, 1).to(device)
+    bits = packed >> torch.arange(8, dtype=torch.uint8, device=device) & 1
+    return bits.flatten(1)[:, :vocabulary].bool()
+
+
+def only_allowed(logits: Tensor, masks: Sequence[bytes]) -> Tensor:
+    """The sampler and the scorer both apply a constraint through this."""
+    return torch.where(unpacked(masks, logits.shape[-1], logits.device), logits, EXCLUDED)
+
+
 def _among_choices(logits: Tensor, targets: Tensor, choices: Sequence[int]) -> Tensor:
     """Each sampled token's logit, followed by those of as many of the likeliest others as the sampler had left.
 
     A count is enough to rebuild what top-k, top-p and min-p kept, and unlike a threshold it is not upset by rounding.
     """
-    others = logits.scatter(1, targets, _EXCLUDED).topk(max(choices) - 1, dim=-1).values
+    others = logits.scatter(1, targets, EXCLUDED).topk(max(choices) - 1, dim=-1).values
     ranks = torch.arange(1, max(choices), device=logits.device)
-    others = others.masked_fill(ranks >= torch.tensor(choices, device=logits.device)[:, None], _EXCLUDED)
+    others = others.masked_fill(ranks >= torch.tensor(choices, device=logits.device)[:, None], EXCLUDED)
     return torch.cat([logits.gather(1, targets), others], dim=-1)

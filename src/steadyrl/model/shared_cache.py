@@ -14,10 +14,17 @@ _FIRST_CAPACITY_TOKENS = 128
 class SharedCache:
     """Prompts are padded on the left and all rows advance together, so a column's age is the same in every row."""
 
-    def __init__(self, prompts: KeysAndValues, prompt_lengths: Sequence[int], owners: Sequence[int]) -> None:
+    def __init__(
+        self,
+        prompts: KeysAndValues,
+        prompt_lengths: Sequence[int],
+        next_positions: Sequence[int],
+        owners: Sequence[int],
+    ) -> None:
         """`prompts` holds [prompts, kv heads, longest, width]; `owners` gives each row's prompt."""
         self._prompts = prompts
         self._prompt_lengths, self._owners = list(prompt_lengths), list(owners)
+        self._next_positions = [next_positions[owner] for owner in owners]  # by row
         first_key = next(iter(prompts.values()))[0]
         self._device, self._longest = first_key.device, first_key.shape[2]
         self._own: KeysAndValues = {}
@@ -37,6 +44,7 @@ class SharedCache:
         in_order = slots == list(range(len(filled) * self._width))
         self._slots = None if in_order else torch.tensor(slots, device=self._device)
         self._row_prompt_lengths = torch.tensor([[self._prompt_lengths[o]] for o in self._owners], device=self._device)
+        self._row_positions = torch.tensor(self._next_positions, device=self._device)[:, None]
 
     def keep(self, rows: Sequence[int]) -> None:
         """Continue with these rows, in this order. Only the rows that change place are copied."""
@@ -45,6 +53,7 @@ class SharedCache:
             for cache in (cache for pair in self._own.values() for cache in pair):
                 cache[to, :, : self._own_tokens] = cache[source, :, : self._own_tokens]
         self._owners = [self._owners[row] for row in rows]
+        self._next_positions = [self._next_positions[row] for row in rows]
         live = sorted(set(self._owners))
         if 2 * len(live) <= len(self._prompt_lengths):  # worth a copy of the prompts that remain
             for layer, (key, value) in self._prompts.items():
@@ -75,7 +84,7 @@ class SharedCache:
     def begin_pass(self) -> Tensor:
         """The new tokens' positions, [rows, 1]. From here on nothing reads a value that lives on the host."""
         self._masks.clear()
-        return self._row_prompt_lengths + self._at
+        return self._row_positions + self._at
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
         rows, heads, _, width = query.shape

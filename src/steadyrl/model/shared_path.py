@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from steadyrl.core.episodes import Prompt, Turn
+from steadyrl.core.pictures import Picture
 from steadyrl.model.attention import KeysAndValues, Layout, at_least_float32
+from steadyrl.model.chains import Chain, link
 from steadyrl.model.graphs import Graphs, Step
-from steadyrl.model.network import Network
+from steadyrl.model.network import Network, joined_positions
 from steadyrl.model.packed import PackedLayout, Segment
 from steadyrl.model.path import Pass
 from steadyrl.model.shared_cache import SharedCache
@@ -27,43 +29,45 @@ class SharedPath:
         self._graphs = Graphs(network.device)
 
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
-        bundles: dict[Prompt, list[int]] = {}
-        for position, turn in enumerate(turns):
-            bundles.setdefault(turn.prompt, []).append(position)
-        pack: list[list[int]] = []
-        packed_turns = 0
+        bundles: dict[Prompt, list[Chain]] = {}
+        for chain in link(turns):
+            bundles.setdefault(chain.prompt, []).append(chain)
+        pack: list[list[Chain]] = []
+        packed_chains = 0
         for bundle in bundles.values():
             if len(bundle) > turns_per_pass:
-                yield from self._split_bundle(turns, bundle, turns_per_pass)
+                yield from self._split_bundle(bundle, turns_per_pass)
                 continue
-            if packed_turns + len(bundle) > turns_per_pass:
-                yield self._whole_bundles(turns, pack)
-                pack, packed_turns = [], 0
+            if packed_chains + len(bundle) > turns_per_pass:
+                yield self._whole_bundles(pack)
+                pack, packed_chains = [], 0
             pack.append(bundle)
-            packed_turns += len(bundle)
+            packed_chains += len(bundle)
         if pack:
-            yield self._whole_bundles(turns, pack)
+            yield self._whole_bundles(pack)
 
-    def _whole_bundles(self, turns: Sequence[Turn], bundles: list[list[int]]) -> Pass:
+    def _whole_bundles(self, bundles: list[list[Chain]]) -> Pass:
         segments: list[Segment] = []
         wanted: list[int] = []
         end = 0
         for bundle in bundles:
-            prompt, prompt_segment = turns[bundle[0]].prompt, len(segments)
-            segments.append(Segment(prompt.ids))
+            prompt, prompt_segment = bundle[0].prompt, len(segments)
+            segments.append(Segment(prompt.ids, prompt.images))
             end = prompt_end = end + len(prompt.ids)
-            for position in bundle:
-                inputs = turns[position].sampled_ids[:-1]  # nothing is predicted from the last token
-                wanted += [prompt_end - 1, *range(end, end := end + len(inputs))]
-                if inputs:
-                    segments.append(Segment(inputs, len(prompt.ids), prompt_segment))
+            first_position = self._network.next_position(prompt)
+            for chain in bundle:
+                wanted += [prompt_end - 1 if at < 0 else end + at for at in chain.sources]
+                end += len(chain.tail)
+                if chain.tail:
+                    segments.append(Segment(chain.tail, chain.tail_images, first_position, prompt_segment))
         hidden = _run_packed(self._network, PackedLayout(segments))
-        return Pass([position for bundle in bundles for position in bundle], _rows(hidden, wanted))
+        return Pass([at for bundle in bundles for chain in bundle for at in chain.turns], _rows(hidden, wanted))
 
-    def _split_bundle(self, turns: Sequence[Turn], bundle: list[int], turns_per_pass: int) -> Iterator[Pass]:
+    def _split_bundle(self, bundle: list[Chain], chains_per_pass: int) -> Iterator[Pass]:
         """Run the prompt alone, collect each pass's gradient at its keys and values, and send the sum back once."""
-        prompt = turns[bundle[0]].prompt
-        layout = PackedLayout([Segment(prompt.ids)], record=True)
+        prompt = bundle[0].prompt
+        first_position = self._network.next_position(prompt)
+        layout = PackedLayout([Segment(prompt.ids, prompt.images)], record=True)
         last = _run_packed(self._network, layout)[-1:]
         cuts: list[tuple[Tensor, Tensor]] = []
 
@@ -73,17 +77,16 @@ class SharedPath:
 
         earlier = {layer: (cut(key), cut(value)) for layer, (key, value) in layout.recorded.items()}
         last_cut = cut(last)
-        parts = math.ceil(len(bundle) / turns_per_pass)
+        parts = math.ceil(len(bundle) / chains_per_pass)
         for part in (bundle[offset::parts] for offset in range(parts)):
-            inputs = [turns[position].sampled_ids[:-1] for position in part]
             hidden = last_cut.to(last.dtype)
-            if segments := [Segment(ids, len(prompt.ids)) for ids in inputs if ids]:
+            if segments := [Segment(chain.tail, chain.tail_images, first_position) for chain in part if chain.tail]:
                 hidden = torch.cat([hidden, _run_packed(self._network, PackedLayout(segments, earlier))])
-            ends = accumulate(map(len, inputs))
+            starts = accumulate((len(chain.tail) for chain in part), initial=1)
             wanted = [
-                at for ids, end in zip(inputs, ends, strict=True) for at in (0, *range(end - len(ids) + 1, end + 1))
+                0 if at < 0 else start + at for chain, start in zip(part, starts, strict=False) for at in chain.sources
             ]
-            yield Pass(part, _rows(hidden, wanted))
+            yield Pass([at for chain in part for at in chain.turns], _rows(hidden, wanted))
         if reached := [(tensor, leaf.grad.to(tensor.dtype)) for tensor, leaf in cuts if leaf.grad is not None]:
             torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
 
@@ -102,7 +105,7 @@ class SharedDecoder:
         prompts_per_pass = max(1, PREFILL_TOKENS_PER_PASS // longest)
         for first in range(0, len(prompts), prompts_per_pass):
             part = slice(first, first + prompts_per_pass)
-            layout = PackedLayout([Segment(prompt.ids) for prompt in prompts[part]], record=True)
+            layout = PackedLayout([Segment(prompt.ids, prompt.images) for prompt in prompts[part]], record=True)
             last_states.append(_rows(_run_packed(network, layout), [end - 1 for end in accumulate(lengths[part])]))
             slots = [
                 (row, at) for row, size in enumerate(lengths[part], first) for at in range(longest - size, longest)
@@ -114,7 +117,7 @@ class SharedDecoder:
                     cache[layer] = key, value
                 for padded, packed in zip(cache[layer], pair, strict=True):
                     padded[rows, :, columns] = packed[0].transpose(0, 1)
-        self._cache = SharedCache(cache, lengths, owners)
+        self._cache = SharedCache(cache, lengths, [network.next_position(prompt) for prompt in prompts], owners)
         self.hidden = _rows(torch.cat(last_states), owners)
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -129,7 +132,7 @@ class SharedDecoder:
 
 
 def _decode(network: Network, cache: SharedCache, tokens: Tensor) -> Tensor:
-    return _run(network, tokens[:, None], cache.begin_pass(), cache)[:, 0]
+    return _run(network, tokens[:, None], (), cache.begin_pass(), cache)[:, 0]
 
 
 def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
@@ -138,12 +141,13 @@ def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def _run_packed(network: Network, layout: PackedLayout) -> Tensor:
-    ids = [token for segment in layout.segments for token in segment.ids]
-    positions = [segment.first_position + at for segment in layout.segments for at in range(len(segment.ids))]
-    packed = torch.tensor([[ids], [positions]], device=network.device)
-    return _run(network, packed[0], packed[1], layout)[0]
+    segments = layout.segments
+    ids = torch.tensor([[token for segment in segments for token in segment.ids]], device=network.device)
+    positions = joined_positions([network.positions(one.ids, one.images) + one.first_position for one in segments])
+    images = [image for segment in segments for image in segment.images]
+    return _run(network, ids, images, positions.unsqueeze(-2).to(network.device), layout)[0]
 
 
-def _run(network: Network, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    hidden: Tensor = network.run_layers(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)[0]
+def _run(network: Network, ids: Tensor, images: Sequence[Picture], positions: Tensor, layout: Layout) -> Tensor:
+    hidden: Tensor = network.run_layers(ids, images, position_ids=positions, use_cache=False, layout=layout)[0]
     return hidden

@@ -1,6 +1,6 @@
 """Faster decoding on a CPU, where the general matrix product repacks the whole weight for every few rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -32,12 +32,13 @@ def available() -> bool:
 
 
 @contextmanager
-def packed_linear_layers(model: nn.Module, compute_dtype: torch.dtype) -> Iterator[None]:
+def packed_linear_layers(parts: Iterable[nn.Module], compute_dtype: torch.dtype) -> Iterator[None]:
     """Run thin float32 products through oneDNN, on weights packed once. Neither gradients nor updates may occur."""
     usable = compute_dtype == torch.float32 and available()
     layers = [
         layer
-        for layer in (model.modules() if usable else ())
+        for part in (parts if usable else ())
+        for layer in part.modules()
         if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= MIN_WEIGHT_VALUES
     ]
     try:

@@ -4,10 +4,10 @@ import copy
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from steadyrl.core.errors import InputError
-from steadyrl.model.card import loading, without_progress_bars
+from steadyrl.model.card import auto_class, loading, without_progress_bars
 from steadyrl.model.chat import Chat
 from steadyrl.model.policy import Policy
 
@@ -24,7 +24,7 @@ def save_weights(policy: Policy, chat: Chat, folder: Path, merge_adapter: bool =
                 policy.adapter.to("cpu", torch.promote_types(model.dtype, torch.float32)).merge_and_unload()
             model.generation_config = _saveable(model.generation_config)
             model.save_pretrained(folder)
-    chat.tokenizer.save_pretrained(folder)
+    chat.save(folder)
 
 
 def _saveable(config: GenerationConfig) -> GenerationConfig:
@@ -51,5 +51,7 @@ def restore_weights(policy: Policy, folder: Path, trust_remote_code: bool) -> No
             peft.set_peft_model_state_dict(policy.adapter, peft.load_peft_weights(str(folder), device="cpu"))
             return
         model = policy.network.model
-        saved = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype, trust_remote_code=trust_remote_code)
+        saved = auto_class(policy.network.tower is not None).from_pretrained(
+            folder, dtype=model.dtype, trust_remote_code=trust_remote_code
+        )
         model.load_state_dict(saved.state_dict())

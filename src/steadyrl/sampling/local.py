@@ -13,7 +13,9 @@ from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Sampling
 from steadyrl.model.memory import BatchLimit, Estimator
 from steadyrl.model.policy import Policy
+from steadyrl.model.scoring import only_allowed
 from steadyrl.sampling.draw import Drawer
+from steadyrl.sampling.grammar import Grammar
 from steadyrl.sampling.sampler import Request
 
 # Looking for finished rows makes the host wait for the device, so on an accelerator it is done only so often.
@@ -24,9 +26,14 @@ ACCELERATOR_SHARE_TO_LEAVE = 0.25
 
 class LocalSampler:
     def __init__(
-        self, policy: Policy, stop_ids: Collection[int], batch_rows: int | Literal["auto"], notify: Notify
+        self,
+        policy: Policy,
+        stop_ids: Collection[int],
+        batch_rows: int | Literal["auto"],
+        notify: Notify,
+        grammar: Grammar | None = None,
     ) -> None:
-        self._policy, self._stop_ids = policy, stop_ids
+        self._policy, self._stop_ids, self._grammar = policy, stop_ids, grammar
         self._limit = BatchLimit("sampling_batch", batch_rows, notify)
         self._estimator = Estimator(policy.network, policy.path.shares_prefix)
 
@@ -64,6 +71,7 @@ class LocalSampler:
         position = {prompt: index for index, prompt in enumerate(prompts)}
         decoder = self._policy.path.decoder(list(prompts), [position[prompt] for prompt, _ in batch])
         drawer = Drawer([seed for _, seed in batch], settings)
+        followers = self._grammar.follow(len(batch)) if self._grammar else None
         stop_ids = torch.tensor(sorted(self._stop_ids), dtype=torch.long, device=device)
         tokens_per_look = 1 if device.type == "cpu" else ACCELERATOR_TOKENS_PER_LOOK
         share_to_leave = 0.0 if device.type == "cpu" else ACCELERATOR_SHARE_TO_LEAVE
@@ -74,7 +82,10 @@ class LocalSampler:
         live = torch.arange(len(batch), device=device)
         stopped = torch.zeros_like(live, dtype=torch.bool)
         for at in range(settings.max_new_tokens):
-            drawn = drawer.draw(network.logits(decoder.hidden))
+            logits = network.logits(decoder.hidden)
+            drawn = drawer.draw(only_allowed(logits, followers.next_masks(live.tolist())) if followers else logits)
+            if followers:
+                followers.advance(live.tolist(), drawn.tokens.tolist())
             tokens[live, at], logprobs[live, at] = drawn.tokens, drawn.logprobs
             if drawn.choices is not None:
                 choices[live, at] = drawn.choices
@@ -90,9 +101,12 @@ class LocalSampler:
             decoder.advance(tokens[live, at])
 
         columns = (tensor[:, : at + 1].tolist() for tensor in (tokens, logprobs, choices))
-        return [self._turn(prompt, *row) for (prompt, _), *row in zip(batch, *columns, strict=True)]
+        masks: list[list[bytes]] = followers.masks if followers else [[]] * len(batch)
+        return [self._turn(prompt, *row) for (prompt, _), *row in zip(batch, *columns, masks, strict=True)]
 
-    def _turn(self, prompt: Prompt, tokens: list[int], logprobs: list[float], choices: list[int]) -> Turn:
+    def _turn(
+        self, prompt: Prompt, tokens: list[int], logprobs: list[float], choices: list[int], masks: list[bytes]
+    ) -> Turn:
         length = next((at + 1 for at, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
         if not all(map(math.isfinite, logprobs[:length])):
             raise DivergedError(
@@ -100,7 +114,9 @@ class LocalSampler:
             )
         reason: Literal["stop", "length"] = "stop" if tokens[length - 1] in self._stop_ids else "length"
         counts = tuple(choices[:length]) if choices[0] else None
-        return Turn(prompt, tuple(tokens[:length]), tuple(logprobs[:length]), reason, counts)
+        return Turn(
+            prompt, tuple(tokens[:length]), tuple(logprobs[:length]), reason, counts, tuple(masks[:length]) or None
+        )
 
 
 def _survivors(finished: list[bool]) -> list[int]:

@@ -1,36 +1,60 @@
-"""Turns tasks into groups of unscored episodes."""
+"""Turns tasks into groups of unscored episodes, for training, evaluation and both trainers alike."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from steadyrl.core.episodes import Episode, Group, Task, Turn
+from steadyrl.core.episodes import Episode, Group, Task
 from steadyrl.core.recipe import Sampling
-from steadyrl.core.seeds import derive_seed
+from steadyrl.core.seeds import Stream, derive_seed, start_seed
 from steadyrl.model.chat import Chat
+from steadyrl.sampling.agent import Agent, Seat
 from steadyrl.sampling.sampler import Request, Sampler
 
 
-def roll_out(
-    sampler: Sampler,
-    chat: Chat,
-    tasks: Sequence[Task],
-    group_size: int,
-    settings: Sampling,
-    stream: tuple[int | str, ...],
-    with_greedy: bool = False,
-) -> list[Group]:
-    """Each rollout is seeded by `stream`, its task and its number in the group, and by nothing else."""
-    requests = [
-        Request(chat.render(task), tuple(derive_seed(*stream, task.index, sample) for sample in range(group_size)))
-        for task in tasks
-    ]
+@dataclass(frozen=True)
+class PromptLimit:
+    max_prompt_tokens: int | None
+    context_tokens: int | None
 
-    def episode(turn: Turn) -> Episode:
-        spoken = turn.sampled_ids[:-1] if turn.stop_reason == "stop" else turn.sampled_ids
-        return Episode((turn,), chat.decode(spoken))
+    def tokens(self, new_tokens: int) -> int | None:
+        room = None if self.context_tokens is None else self.context_tokens - new_tokens
+        return min((limit for limit in (self.max_prompt_tokens, room) if limit is not None), default=None)
 
-    sampled = [tuple(map(episode, turns)) for turns in sampler.sample(requests, settings)]
-    greedy: Sequence[Episode | None] = [None] * len(tasks)
-    if with_greedy:
-        once = [Request(request.prompt, (0,)) for request in requests]
-        greedy = [episode(turn) for (turn,) in sampler.sample(once, settings.model_copy(update={"temperature": 0.0}))]
-    return [Group(*parts) for parts in zip(tasks, sampled, greedy, strict=True)]
+
+@dataclass(frozen=True)
+class Rollouts:
+    chat: Chat
+    agent: Agent | None  # None where a task is answered in one turn
+    limit: PromptLimit
+
+    def roll_out(
+        self,
+        sampler: Sampler,
+        tasks: Sequence[Task],
+        group_size: int,
+        settings: Sampling,
+        stream: Stream,
+        with_greedy: bool = False,
+    ) -> list[Group]:
+        """Each rollout is seeded by `stream`, its task and its number in the group, and by nothing else."""
+        sampled = self._groups(sampler, tasks, group_size, settings, stream)
+        greedy: Sequence[Episode | None] = [None] * len(tasks)
+        if with_greedy:
+            coldest = settings.model_copy(update={"temperature": 0.0})
+            greedy = [episode for (episode,) in self._groups(sampler, tasks, 1, coldest, stream)]
+        return [Group(*parts) for parts in zip(tasks, sampled, greedy, strict=True)]
+
+    def _groups(
+        self, sampler: Sampler, tasks: Sequence[Task], size: int, settings: Sampling, stream: Stream
+    ) -> list[tuple[Episode, ...]]:
+        seeds = [tuple(derive_seed(*stream, task.index, sample) for sample in range(size)) for task in tasks]
+        if self.agent is None:
+            replies = sampler.sample(list(map(Request, map(self.chat.render, tasks), seeds)), settings)
+            return [tuple(Episode((turn,), self.chat.decode(turn.spoken_ids)) for turn in turns) for turns in replies]
+        seats = [
+            Seat(task, seed, start_seed(stream, task.index))
+            for task, own in zip(tasks, seeds, strict=True)
+            for seed in own
+        ]
+        episodes = self.agent.play(sampler, seats, settings, self.limit.tokens(settings.max_new_tokens))
+        return [tuple(episodes[first : first + size]) for first in range(0, len(episodes), size)]

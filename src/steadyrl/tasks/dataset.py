@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from steadyrl.core.episodes import Task
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.recipe import Data
 from steadyrl.tasks.messages import TaskMaker
-from steadyrl.tasks.rows import MAX_ROW_DEPTH, Row
-from steadyrl.tasks.sources import read_rows
+from steadyrl.tasks.rows import MAX_ROW_DEPTH, Row, folded
+from steadyrl.tasks.sources import read_rows, source_folder
 
 
 class TaskSet:
@@ -25,6 +25,7 @@ class TaskSet:
         self._offsets = array("q", [0])
         # Each column, with the place of the first row that has no value for it.
         self.first_gaps: dict[str, str | None] = {}
+        self.has_images = False
         digest = hashlib.sha256()
         first_place = None
         for task in tasks:
@@ -33,7 +34,9 @@ class TaskSet:
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"{task.place}: a value cannot be stored ({error}). Use plain data.") from None
             self._offsets.append(self._offsets[-1] + size_bytes)
-            digest.update(json.dumps([task.messages, task.columns], default=_digest, skipkeys=True).encode())
+            content = [task.messages, task.columns, *(image.digest for image in task.images)]
+            digest.update(json.dumps(content, default=_digest, skipkeys=True).encode())
+            self.has_images |= bool(task.images)
             self._note_gaps(task, first_place)
             first_place = first_place or task.place
         self._file.flush()
@@ -58,12 +61,15 @@ class TaskSet:
         return (self[position] for position in range(len(self)))
 
 
-def load_tasks(source: str, data: Data, objects: Mapping[str, Any]) -> TaskSet:
+def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool = False) -> TaskSet:
     """Read and check every row once."""
-    make_task = TaskMaker(data)
+    make_task = TaskMaker(data, source_folder(source), agent)
     rows = read_rows(source, data, make_task.wanted_columns, objects)
     if not (tasks := TaskSet(make_task(index, _shallow(row)) for index, row in enumerate(rows))):
         raise InputError(f"{source} holds no rows. Add at least one task.")
+    if data.image_column and folded(data.image_column) not in tasks.first_gaps:
+        hint = did_you_mean(data.image_column, tasks.first_gaps)
+        raise InputError(f"data.image_column is {data.image_column}, and {source} has no such column. {hint}")
     return tasks
 
 

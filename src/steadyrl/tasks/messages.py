@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import jinja2
@@ -15,9 +15,13 @@ from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.recipe import Data
 from steadyrl.core.recipe_file import names_a_template_file
 from steadyrl.core.text import excerpt, read_text
+from steadyrl.tasks.agents.rules import check_agent_task
+from steadyrl.tasks.placeholders import IMAGE_TYPES, MARKER, inline_image, listed, load_pictures, place_images
 from steadyrl.tasks.rows import Row, folded
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_GOAL_COLUMNS = ("instruction", "goal", "name")
+_AGENT_COLUMNS = ("id", "seed", "page", "max_turns")  # enough to tell the header of a table without prompts
 
 
 def template_source(setting: str) -> str:
@@ -25,11 +29,14 @@ def template_source(setting: str) -> str:
 
 
 class TaskMaker:
-    def __init__(self, data: Data) -> None:
-        self._data = data
+    """For an `agent`, a row may have no prompt, since the environment can state the goal."""
+
+    def __init__(self, data: Data, folder: Path, agent: bool) -> None:
+        self._data, self._folder, self._agent = data, folder, agent
         self._template: jinja2.Template | None = None
-        self._needs_prompt = True
-        self.wanted_columns = {data.prompt_column}
+        self._needs_prompt = not agent
+        self._prompt_columns = [data.prompt_column, *(_GOAL_COLUMNS if agent else ())]
+        self.wanted_columns = {*self._prompt_columns, *(_AGENT_COLUMNS if agent else ())}
         if data.template is not None:
             self._template, variables = _compile(template_source(data.template))
             self._needs_prompt = False
@@ -43,11 +50,13 @@ class TaskMaker:
 
     def _task(self, index: int, row: Row) -> Task:
         columns = {folded(name): value for name, value in row.values.items()} | dict(row.values)
-        if columns.get("image") or columns.get("images"):
-            raise ValueError("the row has images, which this version cannot show to a model. Remove that column.")
+        given = self._take_images(columns)
         prompt = self._prompt(columns)
-        messages: list[dict[str, Any]]
-        messages = _checked(prompt) if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
+        slots: list[Any] = []
+        if isinstance(prompt, list):
+            messages, slots = _checked(prompt)
+            prompt = [_without_pixels(message) for message in prompt]
         if self._template is not None:
             last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
             if last is None:
@@ -55,20 +64,35 @@ class TaskMaker:
             content = _fill(self._template, messages[last]["content"], columns)
             messages[last] = {**messages[last], "content": content}
             prompt = content if prompt is None else prompt
-        if prompt is None or not any(message["content"].strip() for message in messages):
+        if prompt is None and (self._agent or given):
+            prompt = messages[0]["content"] = ""
+        if prompt is None or not (self._agent or given or any(message["content"].strip() for message in messages)):
             raise ValueError("the prompt is empty. Fill it in, or remove the row.")
         if self._data.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._data.system_prompt})
+        if self._agent:
+            check_agent_task(messages, columns)
+        images = place_images(messages, _slots(messages, slots), given) if given or slots else []
+        folder = Path(self._data.image_folder or row.folder or self._folder)
         columns.pop("prompt", None)
-        return Task(index, row.place, prompt, tuple(messages), columns)
+        return Task(index, row.place, prompt, tuple(messages), columns, load_pictures(images, folder))
+
+    def _take_images(self, columns: dict[str, Any]) -> list[Any]:
+        """Only their paths stay in the columns, which are copied for every rollout that a reward scores."""
+        names = (folded(self._data.image_column),) if self._data.image_column else ("images", "image")
+        cells = {name: listed(columns[name]) for name in names if name in columns}
+        for name in [name for name in columns if cells.get(folded(name))]:
+            columns[name] = _paths_only(columns[name])
+        return [image for images in cells.values() for image in images]
 
     def _prompt(self, columns: Mapping[str, Any]) -> str | list[Message] | None:
         name = self._data.prompt_column
-        if (key := name if name in columns else folded(name)) not in columns and self._needs_prompt:
+        keys = [key for name in self._prompt_columns for key in (name, folded(name)) if key in columns]
+        if not keys and self._needs_prompt:
             raise ValueError(
                 f"the row has no {name!r} column. Add it, or set data.prompt_column. {did_you_mean(name, columns)}"
             )
-        prompt = columns.get(key)
+        prompt = next((columns[key] for key in keys if columns[key] is not None), None)
         if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt:
             with suppress(ValueError, RecursionError):  # a table can hold messages only as JSON text
                 prompt = json.loads(prompt)
@@ -102,10 +126,36 @@ def _fill(template: jinja2.Template, content: str | None, columns: Mapping[str, 
         raise ValueError(f"data.template fails here: {error}. The row's columns are {', '.join(columns)}.") from None
 
 
-def _checked(prompt: list[Any]) -> list[dict[str, Any]]:
+def _paths_only(cell: Any) -> Any:
+    if isinstance(cell, list | tuple):
+        return [_paths_only(item) for item in cell]
+    return str(cell) if isinstance(cell, str | PurePath) and not str(cell).startswith("data:") else None
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+
+def _without_pixels(message: Message) -> Message:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return {**message, "content": [{"type": "image"} if _is_image(part) else part for part in parts]}
+
+
+def _slots(messages: list[dict[str, Any]], from_parts: list[Any]) -> list[Any]:
+    markers = sum(message["content"].count(MARKER) for message in messages)
+    if all(slot is None for slot in from_parts):
+        return [None] * markers
+    if markers != len(from_parts):
+        raise ValueError(f"the prompt has image parts, and also writes or loses {MARKER} as text. Use one way only.")
+    return from_parts
+
+
+def _checked(prompt: list[Any]) -> tuple[list[dict[str, Any]], list[Any]]:
+    """The messages as text, with a marker for each image part, and what those parts held."""
     if not prompt:
         raise ValueError("the prompt is an empty list. Add a message, or remove the row.")
-    messages = []
+    messages, slots = [], []
     for number, given in enumerate(prompt, start=1):
         message = {k.lower(): v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {}
         role = str(message.get("role")).lower()
@@ -116,8 +166,10 @@ def _checked(prompt: list[Any]) -> list[dict[str, Any]]:
                 f"with a role from {', '.join(_ROLES)}."
             )
         if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-                raise ValueError(f"message {number} has a part that is not text. Keep only its text parts.")
-            content = "".join(part["text"] for part in content)
+            others = [part for part in content if not _is_image(part)]
+            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in others):
+                raise ValueError(f"message {number} has a part that is not text or an image. Remove that part.")
+            slots += [inline_image(part) for part in content if _is_image(part)]
+            content = "".join(MARKER if _is_image(part) else part["text"] for part in content)
         messages.append(message | {"role": role, "content": content})
-    return messages
+    return messages, slots

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 MAX_ROW_CHARACTERS = 64_000_000
@@ -12,6 +13,7 @@ MAX_ROW_DEPTH = 64
 class Row:
     place: str
     values: Mapping[str, Any]
+    folder: Path | None = None  # where its relative paths start, if not beside the data source
 
 
 def folded(column: str) -> str:

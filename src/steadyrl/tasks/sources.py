@@ -6,11 +6,14 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean, first_line
 from steadyrl.core.recipe import FROM_PYTHON, Data
-from steadyrl.core.recipe_file import DATA_SUFFIXES
+from steadyrl.core.recipe_file import DATA_SUFFIXES, TASK_SUFFIXES
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.json_rows import read_json
 from steadyrl.tasks.rows import Row
 from steadyrl.tasks.tables import read_table
+from steadyrl.tasks.yaml_rows import read_yaml, task_files
+
+_FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
 
 
 def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping[str, Any]) -> Iterator[Row]:
@@ -18,13 +21,40 @@ def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping
     if source.startswith(FROM_PYTHON):
         if source not in objects:
             raise InputError("This recipe's rows came from Python. Pass them again, or point data.train at a file.")
-        return _numbered(objects[source], "data" + source.removeprefix(FROM_PYTHON).replace(":", "."))
+        return _numbered(_undecoded(objects[source]), "data" + source.removeprefix(FROM_PYTHON).replace(":", "."))
     path = Path(source)
-    if path.suffix.lower() in DATA_SUFFIXES and not path.is_dir():
+    if path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
         return _read_file(path, data, wanted)
     if path.is_file():
-        raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(DATA_SUFFIXES)}.")
-    return _numbered(_load_dataset(source, data.subset), source)
+        raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
+    if path.is_dir() and (files := task_files(path)):
+        return (row for file in files for row in read_yaml(file))
+    return _numbered(_undecoded(_load_dataset(source, data.subset)), source)
+
+
+def source_folder(source: str) -> Path:
+    """Where the relative paths in a source's rows start."""
+    path = Path(source.rpartition("@")[0] if "@" in Path(source).name and not Path(source).exists() else source)
+    return path.absolute() if path.is_dir() else path.absolute().parent if path.is_file() else Path.cwd()
+
+
+def _undecoded(rows: Any) -> Any:
+    """A dataset's images as their bytes or paths, so that a damaged one is met here, where its row is known."""
+    if not (hasattr(rows, "cast_column") and rows.features):
+        return rows
+    import datasets
+
+    def raw(feature: Any) -> Any:
+        if isinstance(feature, datasets.Image):
+            return datasets.Image(decode=False)
+        if isinstance(getattr(feature, "feature", None), datasets.Image):
+            return datasets.List(datasets.Image(decode=False))
+        return feature
+
+    for name, feature in dict(rows.features).items():
+        if raw(feature) is not feature:
+            rows = rows.cast_column(name, raw(feature))
+    return rows
 
 
 def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]:
@@ -35,6 +65,8 @@ def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]
     match path.suffix.lower():
         case ".csv" | ".tsv":
             return read_table(path, wanted)
+        case ".yaml" | ".yml":
+            return read_yaml(path)
         case ".parquet":
             return _numbered(_parquet_rows(path), str(path))
         case _:

@@ -52,7 +52,23 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
     if "rewards" in settings:
         entries = settings["rewards"] if isinstance(settings["rewards"], list | tuple) else [settings["rewards"]]
         settings["rewards"] = [_reward(_plain(entry), objects) for entry in entries]
+    if settings.get("env") is not None:
+        settings["env"] = _env(settings["env"], objects)
     return settings
+
+
+def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
+    env = dict(given) if isinstance(given, Mapping) else {"name": given}
+    if hasattr(name := env.get("name"), "step") and not isinstance(name, type):
+        raise InputError(
+            "env is one instance, and each episode needs its own. Pass the class, or a function that makes one."
+        )
+    if callable(name):
+        env["name"] = _stand_in(name, objects)
+    if "tools" in env:
+        tools = env["tools"] if isinstance(env["tools"], list | tuple) else [env["tools"]]
+        env["tools"] = [_stand_in(tool, objects) if callable(tool) else _plain(tool) for tool in tools]
+    return env
 
 
 def _rows(rows: Any, key: str) -> Any:
@@ -70,10 +86,17 @@ def _reward(entry: Any, objects: dict[str, Any]) -> Any:
     entry = {"function": entry} if callable(entry) else entry
     if not (isinstance(entry, Mapping) and callable(function := entry.get("function"))):
         return entry
+    return {"name": _name(function), **entry, "function": _stand_in(function, objects)}
+
+
+def _name(function: Any) -> str:
     named = getattr(function, "func", function)  # a functools.partial goes by the function that it wraps
-    name = getattr(named, "__name__", type(named).__name__).strip("<>")
-    placeholder = f"{FROM_PYTHON}:{name}"
+    return str(getattr(named, "__name__", type(named).__name__)).strip("<>")
+
+
+def _stand_in(function: Any, objects: dict[str, Any]) -> str:
+    placeholder = f"{FROM_PYTHON}:{_name(function)}"
     while placeholder in objects:
         placeholder += "'"
     objects[placeholder] = function
-    return {"name": name, **entry, "function": placeholder}
+    return placeholder

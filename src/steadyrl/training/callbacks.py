@@ -23,6 +23,7 @@ class ModelPlan:
     dtype: str
     plain_reason: str | None
     first_prompt: Prompt
+    sees_images: bool = False
 
 
 class Callback:

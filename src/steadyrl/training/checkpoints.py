@@ -1,15 +1,12 @@
 """Saves and restores all that a step depends on. Random streams need no saving: each is derived from its step."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
 
 from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
@@ -17,9 +14,9 @@ from steadyrl.core.run_folder import RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
 from steadyrl.model.weights import restore_weights, save_weights
 from steadyrl.tasks.order import Cursor
-from steadyrl.training.trainer import Trainer
+from steadyrl.training.trainer import BaseTrainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def checkpoint_path(folder: RunFolder, step: int) -> Path:
@@ -31,33 +28,37 @@ def saved_steps(folder: RunFolder) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def save_checkpoint(trainer: Trainer, path: Path) -> None:
+def save_checkpoint(trainer: BaseTrainer, path: Path) -> None:
     state = {
         "format_version": FORMAT_VERSION,
         "step": trainer.steps_done,
         "cursor": asdict(trainer.cursor),
-        "counters": asdict(trainer.learner.counters),
+        "counters": asdict(trainer.counters),
+        "trainer": trainer.setup.recipe.run.trainer,
     }
     with _writing(path) as draft:
         save_weights(trainer.policy, trainer.setup.chat, draft)
-        with _single_process():
-            save(trainer.learner.optimizer.state(), checkpoint_id=draft / "optimizer", no_dist=True)
+        trainer.save_optimizer(draft)
         (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
 
 
-def save_final(trainer: Trainer, path: Path) -> None:
+def save_final(trainer: BaseTrainer, path: Path) -> None:
     with _writing(path) as draft:
         save_weights(
             trainer.policy, trainer.setup.chat, draft, merge_adapter=trainer.setup.recipe.model.export == "merged"
         )
 
 
-def restore_checkpoint(trainer: Trainer, path: Path) -> None:
+def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
+    if (began := state.get("trainer", "steadyrl")) != trainer.setup.recipe.run.trainer:
+        raise InputError(
+            f"{path} holds the optimiser of the {began} trainer. Resume with --trainer {began}, "
+            f"or start a new run from its weights."
+        )
     try:
         restore_weights(trainer.policy, path, trainer.setup.recipe.model.trust_remote_code)
-        with _single_process():
-            load(trainer.learner.optimizer.state(), checkpoint_id=path / "optimizer", no_dist=True)
+        trainer.restore_optimizer(path, Counters(**state["counters"]))
     except (InputError, CheckpointException) as error:
         raise InputError(
             f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
@@ -65,7 +66,6 @@ def restore_checkpoint(trainer: Trainer, path: Path) -> None:
         ) from None
     trainer.steps_done = state["step"]
     trainer.cursor = Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"]))
-    trainer.learner.counters = Counters(**state["counters"])
 
 
 def prune(folder: RunFolder, keep_last: int) -> None:
@@ -93,10 +93,3 @@ def _cause(error: BaseException) -> str:
     if isinstance(error.__context__, OSError):  # torch.save hides it behind a complaint about a file position
         error = error.__context__
     return first_line(error)
-
-
-@contextmanager
-def _single_process() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
-        yield

@@ -7,7 +7,7 @@ from typing import Literal
 from steadyrl.core.episodes import Group
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
-from steadyrl.sampling.rollouts import roll_out
+from steadyrl.core.seeds import training_stream
 from steadyrl.sampling.sampler import Sampler
 from steadyrl.tasks.order import Cursor, TaskOrder
 from steadyrl.training.setup import Setup
@@ -53,13 +53,12 @@ class Collector:
         while needed := min(plan.prompts_per_step - len(kept), plan.max_prompts_per_step - len(sampled)):
             positions, cursor = self._order.take(cursor, needed, held)
             held.update(positions)
-            groups = roll_out(
+            groups = setup.rollouts.roll_out(
                 self._sampler,
-                setup.chat,
                 [setup.tasks[position] for position in positions],
                 plan.group_size,
                 recipe.sampling,
-                stream=(recipe.run.seed, "train", step),
+                stream=training_stream(recipe.run.seed, step),
                 with_greedy=recipe.algorithm.baseline == "greedy",
             )
             for group in setup.scorer.score(groups, step - 1, plan.steps):

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from steadyrl.core.agent import EnvSpec
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe, RewardSpec
@@ -18,7 +19,6 @@ from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
 
-MAX_PROMPT_CHARACTERS = 4000
 MAX_REPEATS_OF_A_FINDING = 3
 
 
@@ -53,12 +53,14 @@ class Printer(Callback):
 class Display(Printer):
     def __init__(self) -> None:
         super().__init__()
-        self._steps = 0
+        self._steps = self._prompt_characters = 0
+        self._trains_tower = False
         self._bar: Progress | None = None
         self._step_times: deque[float] = deque(maxlen=20)
 
     def on_plan(self, recipe: Recipe, plan: Plan) -> None:
-        self._steps = plan.steps
+        self._steps, self._prompt_characters = plan.steps, recipe.run.shown_prompt_characters
+        self._trains_tower = bool(recipe.model.vision and recipe.model.vision.train)
         self.say("Plan", "bold")
         for label, value in plan_lines(recipe, plan):
             self._plan_line(label, value)
@@ -69,11 +71,18 @@ class Display(Printer):
         self._plan_line(
             "attention", f"plain path: {reason}" if reason else "shared prefix: each prompt is computed once"
         )
-        self.say(f"\nFirst prompt, as the model sees it ({counted(len(prompt.ids), 'token')})", "bold")
-        text, half = prompt.text, MAX_PROMPT_CHARACTERS // 2
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters are not shown]\n{text[-half:]}"
-        self.say(text.removesuffix("\n") + "\n", "cyan")
+        if model_plan.sees_images:
+            tower = "trained" if self._trains_tower else "frozen: each image is encoded once"
+            self._plan_line("vision tower", tower)
+        if self._prompt_characters:
+            sizes = counted(len(prompt.ids), "token") + (
+                f", {counted(len(prompt.images), 'image')}" * bool(prompt.images)
+            )
+            self.say(f"\nFirst prompt, as the model sees it ({sizes})", "bold")
+            self.say(prompt.text[: self._prompt_characters].removesuffix("\n"), "cyan")
+            if (rest := len(prompt.text) - self._prompt_characters) > 0:
+                self.say(f"[{counted(rest, 'more character')}; raise run.shown_prompt_characters to see them]", "dim")
+        self.say()
 
     def _plan_line(self, label: str, value: str) -> None:
         self.say(f"  {label:<18} {value}")
@@ -94,8 +103,10 @@ class Display(Printer):
         pace_seconds = (self._step_times[-1] - self._step_times[0]) / gaps if gaps else seconds
         left = f"{duration(pace_seconds * (self._steps - step))} left"
         unscored = f"  unscored {metrics['rollouts_unscored']}" if metrics["rollouts_unscored"] else ""
+        turns = f"  turns {metrics['turns']:.1f}" if "turns" in metrics else ""
+        turns += f"  unparseable {metrics['unparseable_share']:.0%}" if metrics.get("unparseable_share") else ""
         self.say(
-            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {number(metrics['reward'])}{unscored}"
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {number(metrics['reward'])}{unscored}{turns}"
             f"  length {metrics['completion_length']:.1f}  grad norm {metrics['grad_norm']:.3g}  {seconds:.1f} s"
             + ("" if self._bar else f"  {left}")
         )
@@ -148,10 +159,24 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
         ("prompts per step", prompts),
         ("rollouts per step", rollouts),
         ("updates per step", f"{plan.updates_per_step}{epochs}"),
-        ("rewards", ", ".join(map(_reward_label, recipe.rewards))),
+        *([("environment", _env_label(recipe.env, plan))] if recipe.env else []),
+        (
+            "rewards",
+            ", ".join(
+                ["the environment's"] * bool(recipe.env and recipe.env.name) + [*map(_reward_label, recipe.rewards)]
+            ),
+        ),
         ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
         ("clip range", clip),
+        *([("trainer", "TRL's GRPOTrainer, on steadyrl's rollouts")] if recipe.run.trainer == "trl" else []),
     ]
+
+
+def _env_label(env: EnvSpec, plan: Plan) -> str:
+    source = ", ".join(PurePath(name).name if name.startswith("/") else name for name in env.tools or [str(env.name)])
+    return (
+        f"{source}; {plan.env_workers} at a time; {counted(env.max_turns, 'turn')} at most, unless a task sets its own"
+    )
 
 
 def _reward_label(reward: RewardSpec) -> str:

@@ -2,13 +2,12 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from steadyrl.core.episodes import Group
+from steadyrl.core.episodes import Episode, Group, Task, text_of
 from steadyrl.core.results import Evaluation, Example
-from steadyrl.sampling.rollouts import roll_out
 from steadyrl.sampling.sampler import Sampler
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.training.records import mean, reward_means
@@ -32,6 +31,7 @@ def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | 
     named: dict[str, list[float]] = defaultdict(list)
     passes: dict[int, list[float]] = defaultdict(list)
     first_groups: list[Group] = []
+    outcomes: Counter[str] = Counter()
     count = truncated = unscored = 0
     for group in _scored_groups(setup, sampler, tasks, step or 0):
         count += 1
@@ -39,6 +39,7 @@ def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | 
             first_groups.append(group)
         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
         truncated += sum(episode.truncated for episode in group.episodes)
+        outcomes.update(episode.outcome for episode in group.episodes)
         unscored += samples - len(rewards)
         if rewards:
             task_means.append(statistics.fmean(rewards))
@@ -58,6 +59,7 @@ def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | 
         truncated_share=truncated / (count * samples),
         unscored=unscored,
         examples=_examples(first_groups),
+        outcomes=dict(outcomes.most_common()),
     )
     return evaluation, first_groups[: recipe.run.logged_groups_per_step]
 
@@ -67,14 +69,18 @@ def _scored_groups(setup: Setup, sampler: Sampler, tasks: TaskSet, steps_done: i
     recipe, samples = setup.recipe, setup.recipe.eval.samples_per_task
     remaining = islice(tasks, recipe.eval.max_tasks)
     while part := list(islice(remaining, max(1, ROLLOUTS_AT_ONCE // samples))):
-        groups = roll_out(sampler, setup.chat, part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"))
+        groups = setup.rollouts.roll_out(sampler, part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"))
         per_call = max(1, setup.plan.rollouts_per_step // samples)  # a reward's deadline was chosen with a step in mind
         for first in range(0, len(groups), per_call):
             yield from setup.scorer.score(groups[first : first + per_call], steps_done, setup.plan.steps)
 
 
 def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:
-    return tuple(
-        Example(group.task.messages[-1]["content"], group.episodes[0].text, group.episodes[0].reward)
-        for group in groups[:EXAMPLES]
-    )
+    return tuple(_example(group.task, group.episodes[0]) for group in groups[:EXAMPLES])
+
+
+def _example(task: Task, episode: Episode) -> Example:
+    if (play := episode.play) is None:
+        return Example(text_of(task.messages[-1]), episode.text, episode.reward)
+    said = (text for exchange in play.exchanges for text in (exchange.reply.strip(), exchange.observation) if text)
+    return Example(play.goal, " -> ".join(said), episode.reward)

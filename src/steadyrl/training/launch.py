@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.files import remove_folder
-from steadyrl.core.findings import Finding
+from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import RunResult
 from steadyrl.core.run_folder import RunFolder
@@ -16,9 +16,27 @@ from steadyrl.training.provenance import changes, describe_plan, describe_start
 from steadyrl.training.setup import Setup, prepare
 from steadyrl.training.trackers import make_trackers
 
+if TYPE_CHECKING:
+    from steadyrl.model.policy import Policy
+    from steadyrl.training.trainer import BaseTrainer
+
+
+class Engine:
+    """What makes a run's updates: our own learner, unless a bridge puts another in its place."""
+
+    def check(self, setup: Setup, notify: Notify) -> dict[str, Any]:
+        """Runs before the weights load. Returns any settings beyond the recipe's that alter what is learned."""
+        return {}
+
+    def make_trainer(self, setup: Setup, policy: "Policy", notify: Notify) -> "BaseTrainer":
+        from steadyrl.training.trainer import Trainer
+
+        return Trainer(setup, policy, notify)
+
 
 def launch(
     recipe: Recipe,
+    engine: Engine,
     objects: Mapping[str, Any],
     callbacks: Callbacks,
     folder: RunFolder,
@@ -31,20 +49,26 @@ def launch(
         for tracker in make_trackers(recipe, callbacks.notify):
             callbacks.add(tracker)
         with prepare(recipe, objects, callbacks) as setup:
-            return _run(setup, callbacks, folder, describe_start(project_folder), resume, allow_changes)
+            return _run(setup, engine, callbacks, folder, describe_start(project_folder), resume, allow_changes)
     finally:
         folder.release()
 
 
 def _run(
-    setup: Setup, callbacks: Callbacks, folder: RunFolder, start: dict[str, Any], resume: bool, allow_changes: bool
+    setup: Setup,
+    engine: Engine,
+    callbacks: Callbacks,
+    folder: RunFolder,
+    start: dict[str, Any],
+    resume: bool,
+    allow_changes: bool,
 ) -> RunResult:
     from steadyrl.model.loading import load_policy
     from steadyrl.training.checkpoints import checkpoint_path, restore_checkpoint, saved_steps
     from steadyrl.training.loop import Loop
-    from steadyrl.training.trainer import Trainer
 
-    description: dict[str, Any] = start | describe_plan(setup) | {"restarts": []}
+    planned = describe_plan(setup, engine.check(setup, callbacks.notify))
+    description: dict[str, Any] = start | planned | {"restarts": []}
     step = max(saved_steps(folder), default=0)
     if continues := resume and folder.holds_a_run:
         _refuse_a_loss(folder, step, setup.plan.steps)
@@ -52,11 +76,12 @@ def _run(
         changed = changes(before["learning_settings"], description["learning_settings"])
         _confirm(changed, allow_changes or not any(folder.read("metrics")), callbacks)
         restart = start | {"after_step": step, "changes": changed}
-        description = before | describe_plan(setup) | {"restarts": [*before["restarts"], restart]}
+        description = before | planned | {"restarts": [*before["restarts"], restart]}
     elif resume:
         callbacks.notify(Finding("nothing-to-resume", "note", f"{folder.path} holds no run yet, so a new one starts."))
 
-    trainer = Trainer(setup, load_policy(setup.recipe, setup.card, callbacks.notify), callbacks.notify)
+    policy = load_policy(setup.recipe, setup.card, callbacks.notify)
+    trainer = engine.make_trainer(setup, policy, callbacks.notify)
     folder.claim(continues)
     if step:
         restore_checkpoint(trainer, checkpoint_path(folder, step))

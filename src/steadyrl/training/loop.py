@@ -3,24 +3,29 @@
 import shlex
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Literal
 
+from steadyrl.core.episodes import Group
 from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
 from steadyrl.core.findings import Finding
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
+from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters
 from steadyrl.training.callbacks import Callback, Callbacks
 from steadyrl.training.checkpoints import checkpoint_path, prune, save_checkpoint, save_final
+from steadyrl.training.collection import Collected
 from steadyrl.training.evaluation import evaluate_policy
 from steadyrl.training.provenance import evaluation_basis
-from steadyrl.training.records import episode_records
+from steadyrl.training.records import episode_records, logged_images
 from steadyrl.training.signals import StopRequest
-from steadyrl.training.trainer import Trainer
+from steadyrl.training.trainer import BaseTrainer, Stepped
 
 
 class Loop(Callback):
-    def __init__(self, trainer: Trainer, folder: RunFolder, callbacks: Callbacks) -> None:
+    def __init__(self, trainer: BaseTrainer, folder: RunFolder, callbacks: Callbacks) -> None:
         self._trainer, self._folder, self._callbacks = trainer, folder, callbacks
         self._recipe, self._plan = trainer.setup.recipe, trainer.setup.plan
         self._stop = StopRequest()
@@ -30,6 +35,7 @@ class Loop(Callback):
         self._evaluations = [Evaluation.from_record(record) for record in records]
         self._step_in_hand = self._saved_step = trainer.steps_done
         self._logged_state: tuple[int, Counters] | None = self._state()  # None once there is nothing fit to save
+        self._started = self._sampling_seconds = 0.0
         callbacks.add(self)
 
     def run(self) -> RunResult:
@@ -38,9 +44,7 @@ class Loop(Callback):
             try:
                 self._callbacks.tell(lambda callback: callback.on_start(self._folder.path, trainer.steps_done))
                 self._evaluate_and_save()
-                while trainer.steps_done < self._plan.steps:
-                    self._step()
-                    self._evaluate_and_save()
+                trainer.run(self)
             except Interrupted as stop:
                 raise Interrupted(stop.signal_number, f"Stopped. {self._rescue()}") from None
             except SteadyError as error:
@@ -55,26 +59,36 @@ class Loop(Callback):
 
     def _state(self) -> tuple[int, Counters]:
         """Differs from the logged state only while a step's updates are partly made, or made and not yet logged."""
-        return self._trainer.steps_done, self._trainer.learner.counters
+        return self._trainer.steps_done, self._trainer.counters
 
-    def _step(self) -> None:
+    def begin_step(self) -> Collected:
         step = self._step_in_hand = self._trainer.steps_done + 1
-        started = time.perf_counter()
+        self._started = time.perf_counter()
         with self._stop.stoppable():
             collected = self._trainer.collect()
-        sampling_seconds = time.perf_counter() - started
+        self._sampling_seconds = time.perf_counter() - self._started
         self._callbacks.tell(lambda callback: callback.on_rollouts(step, collected.sampled))
+        return collected
 
-        stepped = self._trainer.learn(collected)
+    def end_step(self, collected: Collected, stepped: Stepped) -> None:
+        step = self._trainer.steps_done
         metrics = stepped.metrics | {
-            "sampling_seconds": sampling_seconds,
-            "step_seconds": time.perf_counter() - started,
+            "sampling_seconds": self._sampling_seconds,
+            "step_seconds": time.perf_counter() - self._started,
         }
-        logged = collected.sampled[: self._recipe.run.logged_groups_per_step]
-        self._folder.write_episodes("step", step, episode_records(step, logged, stepped.rollouts))
+        self._write_episodes("step", collected.sampled, stepped.rollouts)
         self._folder.append("metrics", metrics)
         self._logged_state = self._state()
         self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
+        self._evaluate_and_save()
+
+    def _write_episodes(
+        self, kind: Literal["step", "eval"], groups: Sequence[Group], rollouts: Sequence[Rollout]
+    ) -> None:
+        step, settings = self._trainer.steps_done, self._recipe.run
+        logged = groups[: settings.logged_groups_per_step]
+        self._folder.write_episodes(kind, step, episode_records(step, logged, rollouts))
+        self._folder.write_images(logged_images(logged[: settings.image_groups_per_step]))
 
     def _evaluate_and_save(self) -> None:
         """Does whatever is due at this step and not yet done, so that a resumed run can pick up here."""
@@ -85,7 +99,7 @@ class Loop(Callback):
         if tasks is not None and due and not (self._evaluations and self._evaluations[-1].step == step):
             with self._stop.stoppable():
                 evaluation, groups = evaluate_policy(self._trainer.setup, self._trainer.sampler, tasks, step)
-            self._folder.write_episodes("eval", step, episode_records(step, groups))
+            self._write_episodes("eval", groups, ())
             self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
             self._evaluations.append(evaluation)
             self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))

@@ -12,18 +12,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.recipe import Recipe, flatten
+from steadyrl.core.fields import flatten
+from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.messages import template_source
-from steadyrl.tasks.rewards.lookup import split_reference
+from steadyrl.tasks.user_code import split_reference
 from steadyrl.training.setup import Setup
 
-_LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy")
+_LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
 # Every setting counts as one that alters learning unless it is listed here, so a new one is safe by default.
 _HARMLESS = (
     *("memory.", "eval.", "data.eval", "model.device", "model.export", "model.trust_remote_code"),
     *("run.output", "run.save_every", "run.keep_last", "run.logged_groups_per_step", "run.trackers", "run.project"),
     *("run.steps", "run.epochs", "optimizer.max_nonfinite_updates"),
+    *("run.shown_prompt_characters", "run.image_groups_per_step", "data.image_folder"),
+    *("env.workers", "env.timeout_seconds", "env.isolate"),
 )
 _HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate")
 
@@ -33,10 +36,10 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     recipe = setup.recipe
     dumped = recipe.model_dump(mode="json")
     for number, reward in enumerate(dumped.pop("rewards")):
-        holder, name = split_reference(reward["function"])
-        if holder.endswith(".py"):
-            reward["function"] = f"{Path(holder).name}:{name} with content {_digest(Path(holder).read_bytes())}"
+        reward["function"] = _by_content(reward["function"])
         dumped[f"rewards.{number}"] = {key: value for key, value in reward.items() if key not in _HARMLESS_IN_A_REWARD}
+    if env := dumped["env"]:
+        env["name"], env["tools"] = env["name"] and _by_content(env["name"]), list(map(_by_content, env["tools"]))
     settings = {key: value for key, value in flatten(dumped).items() if not key.startswith(_HARMLESS)}
     settings["data.train"] = f"{len(setup.tasks)} rows with content {setup.tasks.fingerprint}"
     for key in ("data.template", "data.chat_template"):
@@ -50,12 +53,20 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     return settings
 
 
+def _by_content(reference: str) -> str:
+    holder, name = split_reference(reference)
+    if not holder.endswith(".py"):
+        return reference
+    return f"{Path(holder).name}:{name} with content {_digest(Path(holder).read_bytes())}"
+
+
 def evaluation_basis(setup: Setup) -> str:
     """Equal for two evaluations whose scores can be compared."""
     recipe = setup.recipe
-    rewards = {key: value for key, value in learning_settings(setup).items() if key.startswith("rewards.")}
+    rewards = {key: value for key, value in learning_settings(setup).items() if key.startswith(("rewards.", "env."))}
     tasks = setup.eval_tasks and setup.eval_tasks.fingerprint
-    parts = [tasks, rewards, recipe.eval.max_tasks, recipe.eval.samples_per_task, recipe.eval_sampling.model_dump()]
+    sampling = recipe.eval_sampling.model_dump(exclude_none=True)
+    parts = [tasks, rewards, recipe.eval.max_tasks, recipe.eval.samples_per_task, sampling]
     return _digest(json.dumps(parts).encode())
 
 
@@ -84,8 +95,8 @@ def describe_start(project_folder: Path) -> dict[str, Any]:
     }
 
 
-def describe_plan(setup: Setup) -> dict[str, Any]:
-    return {"plan": asdict(setup.plan), "learning_settings": learning_settings(setup)}
+def describe_plan(setup: Setup, further_settings: dict[str, Any]) -> dict[str, Any]:
+    return {"plan": asdict(setup.plan), "learning_settings": learning_settings(setup) | further_settings}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

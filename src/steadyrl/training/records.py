@@ -2,9 +2,12 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_args
 
-from steadyrl.core.episodes import Episode, Group
+from steadyrl.core.episodes import Ending, Episode, Group, Play
+from steadyrl.core.pictures import Picture
 from steadyrl.learning.advantages import Rollout
 from steadyrl.training.collection import Collected
 
@@ -42,8 +45,34 @@ def sampling_metrics(collected: Collected) -> dict[str, float | None]:
         "completion_tokens": tokens,
         "completion_length": tokens / len(episodes),
         "truncated_share": mean(episode.truncated for episode in episodes),
-        "entropy": -sum(sum(turn.logprobs) for episode in episodes for turn in episode.turns) / tokens,
+        "entropy": -sum(sum(turn.logprobs) for episode in episodes for turn in episode.turns) / tokens
+        if tokens
+        else None,
+        **_agent_metrics([episode.play for episode in episodes if episode.play]),
     }
+
+
+def _agent_metrics(plays: Sequence[Play]) -> dict[str, float | None]:
+    if not plays:
+        return {}
+    return {
+        "turns": mean(len(play.exchanges) for play in plays),
+        "unparseable_share": mean(exchange.action is None for play in plays for exchange in play.exchanges),
+        **{f"endings/{ending}": sum(play.ending == ending for play in plays) for ending in get_args(Ending)},
+    }
+
+
+def image_name(picture: Picture) -> str:
+    """A file is named by its path. Any other image is kept with the run, under its digest."""
+    return (
+        str(picture.source) if isinstance(picture.source, Path) else f"images/{picture.digest}.{picture.format.lower()}"
+    )
+
+
+def logged_images(groups: Sequence[Group]) -> dict[str, bytes]:
+    turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
+    shown = (image for turn in turns for image in turn.prompt.images)
+    return {image_name(image): image.source for image in shown if isinstance(image.source, bytes)}
 
 
 def episode_records(step: int, groups: Sequence[Group], rollouts: Sequence[Rollout] = ()) -> Iterator[dict[str, Any]]:
@@ -54,16 +83,18 @@ def episode_records(step: int, groups: Sequence[Group], rollouts: Sequence[Rollo
                 "step": step,
                 "task": group.task.index,
                 "sample": sample,
-                "prompt": episode.turns[0].prompt.text,
+                "prompt": episode.turns[0].prompt.text if episode.turns else None,
                 "completion": episode.text,
                 "outcome": episode.outcome,
                 "reward": episode.reward,
                 "rewards": dict(episode.rewards),
                 "notes": dict(episode.notes),
                 "advantage": advantages.get(id(episode)),
+                **({"play": asdict(episode.play)} if episode.play else {}),
                 "turns": [
                     {
                         "prompt_ids": turn.prompt.ids,
+                        "images": [image_name(image) for image in turn.prompt.images],
                         "sampled_ids": turn.sampled_ids,
                         "logprobs": [round(value, 6) for value in turn.logprobs],
                         "stop_reason": turn.stop_reason,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,6 @@ from steadyrl.core.recipe import Recipe
 from steadyrl.learning.batch import Row
 from steadyrl.learning.gradients import RowLogprobs
 from steadyrl.learning.objectives import Tokens, token_losses
-from steadyrl.model.attention import at_least_float32
 from steadyrl.model.policy import Policy
 
 
@@ -41,9 +41,13 @@ def stock_backward(
 
 def _score(policy: Policy, turn: Turn, temperature: float) -> tuple[Tensor, Tensor]:
     ids = torch.tensor([turn.prompt.ids + turn.sampled_ids], device=policy.network.device)
-    with policy.network.autocast():
-        logits = policy.network.model(input_ids=ids, use_cache=False).logits[0, len(turn.prompt.ids) - 1 : -1]
-    logits, targets = at_least_float32(logits) / temperature, ids[0, len(turn.prompt.ids) :, None]
+    logits = policy.network.stock_logits(ids, [turn.prompt])[0, len(turn.prompt.ids) - 1 : -1]
+    logits, targets = logits / temperature, ids[0, len(turn.prompt.ids) :, None]
+    if policy.network.ban is not None:
+        logits = logits.masked_fill(policy.network.ban < 0, -1e30)
+    if turn.allowed:
+        bits = np.unpackbits(np.array([list(mask) for mask in turn.allowed], np.uint8), axis=1, bitorder="little")
+        logits = logits.masked_fill(torch.tensor(bits[:, : logits.shape[1]] == 0, device=logits.device), -1e30)
     if turn.choices:
         ranks = logits.scatter(1, targets, torch.inf).argsort(dim=-1, descending=True).argsort(dim=-1)
         logits = logits.masked_fill(ranks >= ranks.new_tensor(turn.choices)[:, None], -1e30)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError, first_line
+from steadyrl.core.fields import flatten
 from steadyrl.core.files import write_atomically
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.recipe import Recipe, flatten
+from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import without_secrets
 from steadyrl.training.callbacks import Callback, Metrics

@@ -1,17 +1,17 @@
 """Checks the promises on a user's own model and data, against the model as stock transformers runs it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from steadyrl.core.episodes import Episode, Turn
+from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.plan import make_plan
+from steadyrl.core.plan import Plan, make_plan
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Check, Verification
 from steadyrl.core.text import counted
@@ -19,6 +19,7 @@ from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.batch import Row, make_batch
 from steadyrl.learning.gradients import Passes, RowLogprobs
 from steadyrl.learning.learner import largest_gap
+from steadyrl.model.chains import link
 from steadyrl.model.loading import load_policy
 from steadyrl.model.policy import Policy
 from steadyrl.training.collection import Collected
@@ -28,14 +29,18 @@ from steadyrl.training.trainer import Trainer
 
 # The checks run on a small cut of a step, so that they take a minute or two on any model.
 MAX_NEW_TOKENS = 16
+MAX_NEW_TOKENS_OF_AN_AGENT = 48  # enough for an action, without which no episode has a second turn
 MAX_PROMPTS = 4
 COMPARED_GROUPS, COMPARED_PER_GROUP = 2, 3
+COMPARED_TURNS = 2
 
 # Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
 TOLERANCES = {torch.float64: (1e-5, 1e-5), torch.float32: (2e-3, 1e-3), torch.bfloat16: (0.5, 0.15)}
 
+Comparison = Callable[[Setup, Policy, Notify], list[Check]]
 
-def verify_setup(setup: Setup, notify: Notify) -> Verification:
+
+def verify_setup(setup: Setup, notify: Notify, against: Comparison | None = None) -> Verification:
     def notify_unless_expected(finding: Finding) -> None:
         if finding.rule != "sampling-budget":  # answers this short rarely earn a reward
             notify(finding)
@@ -45,48 +50,49 @@ def verify_setup(setup: Setup, notify: Notify) -> Verification:
     trainer = Trainer(setup, policy, notify_unless_expected)
     collected = trainer.collect()
     groups = collected.sampled[:COMPARED_GROUPS]
-    turns = [episode.turns[0] for group in groups for episode in group.episodes[:COMPARED_PER_GROUP]]
+    episodes = [episode for group in groups for episode in group.episodes[:COMPARED_PER_GROUP]]
+    if not (turns := [turn for episode in episodes for turn in episode.turns[:COMPARED_TURNS]]):
+        raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
     checks = list(_compare(policy, setup.recipe, turns, notify))
     if policy.path.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, turns, notify))
-    checks.append(_count_work(trainer, collected))  # last, since it changes the weights
+    checks.append(_count_work(trainer, collected))  # only now, since it changes the weights
+    if against is not None:
+        del trainer  # its optimiser's memory is needed
+        checks += against(setup, policy, notify_unless_expected)
     return Verification(tuple(checks))
 
 
-def _changed(recipe: Recipe, **sections: dict[str, Any]) -> Recipe:
-    return recipe.model_copy(
-        update={name: getattr(recipe, name).model_copy(update=values) for name, values in sections.items()}
-    )
-
-
 def _cut_down(setup: Setup) -> Setup:
-    batch = setup.recipe.batch
+    batch, new_tokens = setup.recipe.batch, MAX_NEW_TOKENS_OF_AN_AGENT if setup.recipe.env else MAX_NEW_TOKENS
     small = {"prompts_per_step": min(batch.prompts_per_step, MAX_PROMPTS), "max_prompts_per_step": None}
-    recipe = _changed(
-        setup.recipe,
+    if setup.plan.rollouts_per_step * setup.plan.epochs_per_step % setup.plan.updates_per_step == 0:
+        # Updates that were all of one size stay so, which TRL needs.
+        per_epoch = math.gcd(setup.plan.updates_per_step // setup.plan.epochs_per_step, MAX_PROMPTS * batch.group_size)
+        small["updates_per_step"] = per_epoch * batch.epochs_per_step
+    recipe = setup.recipe.changed(
         batch=small if batch.prompts_per_step > MAX_PROMPTS else {},
-        sampling={"max_new_tokens": min(setup.recipe.sampling.max_new_tokens, MAX_NEW_TOKENS)},
+        sampling={"max_new_tokens": min(setup.recipe.sampling.max_new_tokens, new_tokens)},
         algorithm={"overlong_buffer_tokens": None},
     )
     return replace(setup, recipe=recipe, plan=make_plan(recipe, len(setup.tasks)))
 
 
-def _check(name: str, difference: float, tolerance: float, detail: str) -> Check:
+def make_check(name: str, difference: float, tolerance: float, detail: str) -> Check:
     return Check(name, difference <= tolerance, difference, tolerance, detail)
 
 
 def _passes(policy: Policy, recipe: Recipe, size: int, notify: Notify) -> Passes:
-    return Passes(policy, _changed(recipe, memory={"update_micro_batch": size, "experience_micro_batch": size}), notify)
+    return Passes(policy, recipe.changed(memory={"update_micro_batch": size, "experience_micro_batch": size}), notify)
 
 
 def _rows(turns: Sequence[Turn], recipe: Recipe, uneven: bool) -> tuple[Row, ...]:
     """Made-up advantages and lengths, since real ones may be all alike and would then prove nothing."""
-    rollouts = []
+    rollouts, chain_ends = [], {chain.turns[-1] for chain in link(turns)}
     for index, turn in enumerate(turns):
-        end = max(1, len(turn.sampled_ids) - (5 * index % 13 if uneven else 0))
-        cut = Turn(
-            turn.prompt, turn.sampled_ids[:end], turn.logprobs[:end], "stop", turn.choices and turn.choices[:end]
-        )
+        end = max(1, len(turn.sampled_ids) - (5 * index % 13 if uneven and index in chain_ends else 0))
+        masks = turn.choices and turn.choices[:end], turn.allowed and turn.allowed[:end]
+        cut = Turn(turn.prompt, turn.sampled_ids[:end], turn.logprobs[:end], "stop", *masks)
         rollouts.append(Rollout(Episode((cut,), ""), (-1) ** index * (1 + index / 3)))
     return make_batch(rollouts, range(len(rollouts)), recipe.algorithm, recipe.sampling.max_new_tokens).rows
 
@@ -95,7 +101,7 @@ def _compare(policy: Policy, recipe: Recipe, turns: Sequence[Turn], notify: Noti
     logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
     whole, *split = (_passes(policy, recipe, size, notify) for size in (len(turns), 1, 2))
     sampled = _rows(turns, recipe, uneven=False)
-    yield _check(
+    yield make_check(
         "sampler-learner-logprobs", largest_gap(sampled, whole.logprobs(sampled)), logprob_tolerance, "largest gap"
     )
 
@@ -103,25 +109,25 @@ def _compare(policy: Policy, recipe: Recipe, turns: Sequence[Turn], notify: Noti
     sizes = f"{len(rows)} sequences at a time against 1 and 2"
     logprobs = whole.logprobs(rows)
     gaps = [_largest_difference(logprobs, passes.logprobs(rows)) for passes in split]
-    yield _check("micro-batch-logprobs", _worst(gaps), logprob_tolerance, sizes)
+    yield make_check("micro-batch-logprobs", _worst(gaps), logprob_tolerance, sizes)
     stock = stock_logprobs(policy, rows, recipe.sampling.temperature)
     path = "shared-prefix" if policy.path.shares_prefix else "plain"
     detail = f"the {path} path against stock transformers"
-    yield _check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
+    yield make_check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
 
     # Made-up old and reference policies, so that clipping and KL take part. Their ratios lie well clear of the ends
     # of any usual clip range, where rounding alone would switch a token's gradient off. Two rows in six are clipped.
     old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
     reference = _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
     whole.backward(rows, old, reference)
-    gradient = {name: w.grad.to("cpu", copy=True) for name, w in policy.trainable().items() if w.grad is not None}
+    gradient = {name: values.to("cpu", copy=True) for name, values in _gradient(policy).items()}
     distances = []
     for passes in split:
         passes.backward(rows, old, reference)
-        distances.append(_distance(gradient, policy))
-    yield _check("micro-batch-gradient", _worst(distances), gradient_tolerance, sizes)
+        distances.append(gradient_distance(gradient, _gradient(policy)))
+    yield make_check("micro-batch-gradient", _worst(distances), gradient_tolerance, sizes)
     stock_backward(policy, rows, old, reference, recipe)
-    yield _check("fast-path-gradient", _distance(gradient, policy), gradient_tolerance, detail)
+    yield make_check("fast-path-gradient", gradient_distance(gradient, _gradient(policy)), gradient_tolerance, detail)
     policy.network.model.zero_grad()
 
 
@@ -137,13 +143,17 @@ def _largest_difference(ours: RowLogprobs, theirs: RowLogprobs) -> float:
     return _worst([float((ours[key] - theirs[key]).abs().max()) for key in ours])
 
 
-def _distance(gradient: Mapping[str, Tensor], policy: Policy) -> float:
-    """How far the gradient now in the weights is from `gradient`, relative to its size. Two zeros prove nothing."""
+def _gradient(policy: Policy) -> dict[str, Tensor]:
+    return {name: weight.grad for name, weight in policy.trainable().items() if weight.grad is not None}
+
+
+def gradient_distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> float:
+    """Relative to the size of `ours`. Two zeros prove nothing."""
     apart = size = 0.0
-    for name, weight in policy.trainable().items():
-        ours = gradient[name].to(weight.device) if name in gradient else torch.zeros_like(weight)
-        apart += float((ours if weight.grad is None else ours - weight.grad).square().sum())
-        size += float(ours.square().sum())
+    for name in ours.keys() | theirs.keys():
+        own, other = (side[name].cpu() if name in side else torch.zeros(()) for side in (ours, theirs))
+        apart += float((own - other).square().sum())
+        size += float(own.square().sum())
     return math.sqrt(apart / size) if size else math.nan
 
 
@@ -161,28 +171,35 @@ def _counting_tokens(policy: Policy) -> Iterator[list[int]]:
 
 def _prompt_once(policy: Policy, recipe: Recipe, turns: Sequence[Turn], notify: Notify) -> Check:
     rows = _rows(turns, recipe, uneven=True)
-    needed = sum(len(prompt.ids) for prompt in {row.turn.prompt for row in rows})
-    needed += sum(len(row.turn.sampled_ids) - 1 for row in rows)
+    chains = link([row.turn for row in rows])
+    needed = sum(len(prompt.ids) for prompt in {chain.prompt for chain in chains}) + sum(
+        len(one.tail) for one in chains
+    )
     with _counting_tokens(policy) as calls:
         _passes(policy, recipe, 1, notify).logprobs(rows)
-    return _check("prompt-computed-once", abs(sum(calls) - needed), 0, f"{sum(calls)} tokens run, {needed} needed")
+    return make_check("prompt-computed-once", abs(sum(calls) - needed), 0, f"{sum(calls)} tokens run, {needed} needed")
 
 
-def _count_work(trainer: Trainer, collected: Collected) -> Check:
-    """One real step. Its rewards are then replaced, so that filtering and missing scores cannot excuse a miscount."""
-    plan = trainer.setup.plan
-    groups = collected.sampled[: plan.prompts_per_step]
+def with_made_up_rewards(collected: Collected, plan: Plan) -> Collected:
+    """A full step in which every group has something to teach, whatever the filter and the rewards made of it."""
     scored = tuple(
         replace(
             group,
             episodes=tuple(_as_finished(episode, index % 2) for index, episode in enumerate(group.episodes, number)),
             greedy=group.greedy and _as_finished(group.greedy, 0.5),
         )
-        for number, group in enumerate(groups)
+        for number, group in enumerate(collected.sampled[: plan.prompts_per_step])
     )
+    return replace(collected, kept=scored)
+
+
+def _count_work(trainer: Trainer, collected: Collected) -> Check:
+    """One real step. Its rewards are replaced, so that filtering and missing scores cannot excuse a miscount."""
+    plan = trainer.setup.plan
+    groups = collected.sampled[: plan.prompts_per_step]
     updates: list[None] = []
     trainer.learner.optimizer.adam.register_step_post_hook(lambda *_: updates.append(None))
-    trainer.learn(replace(collected, kept=scored))
+    trainer.learn(with_made_up_rewards(collected, plan))
     prompts, rollouts = len({group.task.index for group in groups}), sum(len(group.episodes) for group in groups)
     surplus = max(0, len(collected.sampled) - plan.max_prompts_per_step) + max(
         0, len(collected.kept) - plan.prompts_per_step
@@ -192,8 +209,12 @@ def _count_work(trainer: Trainer, collected: Collected) -> Check:
     detail = (
         f"counted {counted(prompts, 'prompt')}, {counted(rollouts, 'rollout')} and {counted(len(updates), 'update')}"
     )
-    return _check("plan-counted-work", difference, 0, detail)
+    return make_check("plan-counted-work", difference, 0, detail)
 
 
 def _as_finished(episode: Episode, reward: float) -> Episode:
-    return replace(episode, reward=reward, turns=tuple(replace(turn, stop_reason="stop") for turn in episode.turns))
+    if not episode.turns:
+        return episode
+    return replace(
+        episode, reward=reward, play=None, turns=tuple(replace(turn, stop_reason="stop") for turn in episode.turns)
+    )

@@ -1,26 +1,20 @@
 """Runs a reward function under a deadline: in a process that can be killed, or in the trainer's own."""
 
-import os
 import signal
-import subprocess
-import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
 from typing import Any, Protocol
 
 import cloudpickle
 
 from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.recipe import RewardSpec
+from steadyrl.tasks.isolation import IMPORT_DEADLINE_SECONDS, Isolated, Lost, timed_out
 from steadyrl.tasks.rewards.lookup import find_function
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, Score
 from steadyrl.tasks.rewards.styles import RewardFunction
 
-IMPORT_DEADLINE_SECONDS = 300.0
-EXIT_GRACE_SECONDS = 1.0
 _REPEAT_SECONDS = 0.2
 
 
@@ -46,79 +40,41 @@ def start_runner(spec: RewardSpec, function: Callable[..., Any] | None, answer_c
     return IsolatedRunner((source, spec.args, answer_column))
 
 
-def _timed_out(seconds: float) -> Failure:
-    return Failure(f"timed out after {seconds:g} s", "Mend it, or raise timeout_seconds for this reward")
+def _failure(lost: Lost) -> Failure:
+    return Failure(
+        lost.what, f"Mend it, or {'raise timeout_seconds' if lost.timed_out else 'set on_error: skip'} for this reward"
+    )
 
 
 class IsolatedRunner:
     def __init__(self, greeting: tuple[Any, ...]) -> None:
         self._greeting = greeting
-        self._running = False
-        self._busy = False
-        self._timeout_seconds = self._due = 0.0
         self.needs = self._start()
 
     def _start(self) -> Needs:
-        self._connection, theirs = Pipe()
-        with theirs:
-            module = "steadyrl.tasks.rewards.worker"
-            self._supervisor = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(entry) for entry in sys.path if entry)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=2,  # standard output may be carrying JSON
-                start_new_session=True,  # out of Ctrl-C's reach, so that a step can finish
-            )
-        self._running = True
+        self._process = Isolated("steadyrl.tasks.rewards.worker")
         try:
-            self._send(self._greeting, IMPORT_DEADLINE_SECONDS)
-            reply = self._receive()
+            self._process.send(self._greeting, IMPORT_DEADLINE_SECONDS)
+            reply = self._process.receive()
             if isinstance(reply, Needs):
                 return reply
-            raise InputError(f"importing it {reply.what}.") if isinstance(reply, Failure) else reply
+            raise InputError(f"importing it {reply.what}.") if isinstance(reply, Lost) else reply
         except BaseException:
             self.close()
             raise
 
     def submit(self, call: Call, timeout_seconds: float) -> None:
-        if self._busy:  # an abandoned call's answer must not be taken for this one's
+        if not self._process.ready:
             self.close()
-        if not self._running:
             self._start()
-        self._send(call, timeout_seconds)
+        self._process.send(call, timeout_seconds)
 
     def result(self) -> list[Score] | Failure:
-        reply: list[Score] | Failure = self._receive()
-        return reply
-
-    def _send(self, message: Any, timeout_seconds: float) -> None:
-        self._busy, self._timeout_seconds, self._due = True, timeout_seconds, time.monotonic() + timeout_seconds
-        with suppress(ConnectionError):  # a dead worker is reported by _receive
-            self._connection.send(message)
-
-    def _receive(self) -> Any:
-        with suppress(EOFError, OSError):
-            if not self._connection.poll(max(0.0, self._due - time.monotonic())):
-                self.close()
-                return _timed_out(self._timeout_seconds)
-            reply, self._busy = self._connection.recv(), False
-            return reply
-        self._busy = False
-        self.close()
-        code = self._supervisor.returncode
-        how = signal.strsignal(code - 128) if code - 128 in signal.valid_signals() else f"exit code {code}"
-        return Failure(f"crashed its process ({how})", "Mend it, or set on_error: skip for this reward")
+        reply: list[Score] | Failure | Lost = self._process.receive()
+        return _failure(reply) if isinstance(reply, Lost) else reply
 
     def close(self) -> None:
-        if not self._running:
-            return
-        self._connection.close()
-        if not self._busy:
-            with suppress(subprocess.TimeoutExpired):  # lets the user's files flush
-                self._supervisor.wait(EXIT_GRACE_SECONDS)
-        self._running = self._busy = False
-        self._supervisor.communicate(b"stop")
+        self._process.close()
 
 
 class _Deadline(BaseException):
@@ -161,7 +117,7 @@ class LocalRunner:
             done.set()
             watcher.join()
             signal.signal(signal.SIGVTALRM, previous)
-        return _timed_out(self._timeout_seconds) if expired.is_set() else result
+        return _failure(timed_out(self._timeout_seconds)) if expired.is_set() else result
 
     def close(self) -> None:
         """There is no process to end."""

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from steadyrl.core.episodes import Episode, Group, Task
+from steadyrl.core.episodes import Episode, Group, Play, Task, text_of
 from steadyrl.core.errors import InputError, RunError, did_you_mean
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.recipe import FROM_PYTHON, Recipe, RewardSpec
+from steadyrl.core.recipe import ENV_REWARD, FROM_PYTHON, Recipe, RewardSpec
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.tasks.dataset import TaskSet
@@ -21,6 +21,7 @@ from steadyrl.tasks.rows import folded
 # Unless a reward sets timeout_seconds, a call's deadline grows with the number of completions in it.
 BASE_TIMEOUT_SECONDS = 30.0
 TIMEOUT_SECONDS_PER_SAMPLE = 1.0
+TRANSCRIPT = "transcript"  # offered to rewards like a column, when there is an environment
 MAX_DEAD_CALLS = 5  # under on_error: skip, a reward that fails on everything this often in a row stops the run
 
 
@@ -41,8 +42,10 @@ class _Reward:
 class Scorer:
     def __init__(self, recipe: Recipe, objects: Mapping[str, Any], notify: Notify) -> None:
         self._seed, self._notify = recipe.run.seed, notify
+        self._env_weight = recipe.env.weight if recipe.env else 0.0
         self._answer_column = folded(recipe.data.answer_column)
         self._columns: dict[str, None] = {}
+        self._supplied = {TRANSCRIPT} if recipe.env else set()
         self._rewards: list[_Reward] = []
         self._dead_calls: dict[str, int] = {}
         try:
@@ -68,7 +71,7 @@ class Scorer:
         """Check that these tasks have the columns that the rewards ask for."""
         self._columns |= dict.fromkeys(tasks.first_gaps)
         for reward in self._rewards:
-            for options in reward.runner.needs.columns:
+            for options in (options for options in reward.runner.needs.columns if self._supplied.isdisjoint(options)):
                 if not (present := [name for name in options if name in tasks.first_gaps]):
                     setting = "data.answer_column" if options[0] == self._answer_column else "the reward's args"
                     raise InputError(
@@ -82,29 +85,38 @@ class Scorer:
                     self._notify(Finding("missing-value", "warning", message, "Fill it in, or handle None there."))
 
     def score(self, groups: Sequence[Group], steps_done: int = 0, total_steps: int = 1) -> list[Group]:
-        members = [(*group.episodes, group.greedy) if group.greedy else group.episodes for group in groups]
+        """An episode whose environment failed is shown to no reward, and stays unscored."""
+        everyone = [(*group.episodes, group.greedy) if group.greedy else group.episodes for group in groups]
+        members = [[episode for episode in episodes if episode.ending != "env_failed"] for episodes in everyone]
+        if not any(members):
+            return list(groups)
         tasks = [group.task for group, episodes in zip(groups, members, strict=True) for _ in episodes]
         samples = map(self._sample, tasks, (episode for episodes in members for episode in episodes))
         seed = derive_seed(self._seed, "reward", steps_done, tasks[0].index)
         call = Call(tuple(samples), steps_done, total_steps, seed)
         spans: list[range] = []
-        for episodes in members:
+        for played in members:
             start = spans[-1].stop if spans else 0
-            spans.append(range(start, start + len(episodes)))
+            spans.append(range(start, start + len(played)))
 
         for reward in self._rewards:
             reward.submit(call)
-        scores = [self._collect(reward, call, spans, tasks) for reward in self._rewards]
+        scores = [self._collect(reward, call, list(filter(None, spans)), tasks) for reward in self._rewards]
 
         scored = []
-        for group, episodes, span in zip(groups, members, spans, strict=True):
-            done = self._combine(episodes, [column[span.start : span.stop] for column in scores])
+        for group, episodes, played, span in zip(groups, everyone, members, spans, strict=True):
+            combined = iter(self._combine(played, [column[span.start : span.stop] for column in scores]))
+            done = tuple(episode if episode.ending == "env_failed" else next(combined) for episode in episodes)
             scored.append(Group(group.task, done[: len(group.episodes)], done[-1] if group.greedy else None))
         return scored
 
     def _sample(self, task: Task, episode: Episode) -> Sample:
         ids = tuple(token for turn in episode.turns for token in turn.sampled_ids)
-        return Sample(task.prompt, episode.text, ids, episode.truncated, self._columns | dict(task.columns))
+        columns: dict[str, Any] = self._columns | dict(task.columns)
+        if episode.play:
+            columns[TRANSCRIPT] = [asdict(exchange) for exchange in episode.play.exchanges]
+        prompt = task.prompt or (episode.play.goal if episode.play else "")
+        return Sample(prompt, episode.text, ids, episode.truncated, columns)
 
     def _collect(self, reward: _Reward, call: Call, spans: list[range], tasks: list[Task]) -> list[Score | Failure]:
         first, dead_calls = reward.runner.result(), self._dead_calls.pop(reward.spec.name, 0)
@@ -142,11 +154,16 @@ class Scorer:
         Any other None leaves its rollout unscored: counting it as 0 would rank that rollout against its group.
         """
         applies = [any(isinstance(score, Failure) or score.value is not None for score in row) for row in by_reward]
+        plays = [episode.play for episode in episodes if episode.play]
+        env_applies = any((play.reward, play.milestone_reward) != (None, None) for play in plays)
         combined = []
         for index, episode in enumerate(episodes):
             named: dict[str, float | None] = {}
             notes: dict[str, str] = {}
             terms: list[float] = []
+            if episode.play and (env_applies or not self._rewards):
+                named = _env_rewards(episode.play)
+                terms.append(self._env_weight * (named[ENV_REWARD] or 0.0))
             for reward, scores, counts in zip(self._rewards, by_reward, applies, strict=True):
                 name, score = reward.spec.name, scores[index]
                 if isinstance(score, Failure):
@@ -162,11 +179,17 @@ class Scorer:
         return tuple(combined)
 
 
+def _env_rewards(play: Play) -> dict[str, float | None]:
+    """An episode that earned nothing on its way has a reward of 0, unlike one whose environment failed."""
+    parts = {} if play.milestone_reward is None else {f"{ENV_REWARD}/milestones": play.milestone_reward}
+    return {ENV_REWARD: (play.reward or 0.0) + (play.milestone_reward or 0.0), **parts}
+
+
 def _report(reward: _Reward, failure: Failure, call: Call, tasks: list[Task], index: int | None) -> str:
     if index is not None:
         task = tasks[index]
         where = (
-            f"\n  task:       {task.place}, {excerpt(task.messages[-1]['content'], 120)}"
+            f"\n  task:       {task.place}, {excerpt(text_of(task.messages[-1]), 120)}"
             f"\n  completion: {excerpt(call.samples[index].completion, 300)}\n"
         )
     elif failure.one_sample_can_cause:

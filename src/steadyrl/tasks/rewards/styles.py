@@ -12,8 +12,8 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.text import counted, excerpt
-from steadyrl.tasks.rewards.lookup import describe_exception
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, Sample, Score
+from steadyrl.tasks.user_code import describe_exception
 
 MAX_REWARD = 1e30  # beyond this, float32 has no room left for a gradient
 

@@ -7,6 +7,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from steadyrl.bridges.derived_config import derive_arguments, refuse_inexpressible
+from steadyrl.bridges.engine import TrlEngine
+from steadyrl.bridges.versions import require_trl
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
@@ -16,7 +19,7 @@ from steadyrl.core.run_folder import RunFolder
 from steadyrl.training.arguments import Job, RecipeSource, make_job
 from steadyrl.training.callbacks import Callback, Callbacks
 from steadyrl.training.display import Display, Printer
-from steadyrl.training.launch import launch
+from steadyrl.training.launch import Engine, launch
 from steadyrl.training.setup import prepare
 
 
@@ -27,6 +30,8 @@ def train(
     resume: bool = False,
     allow_changes: bool = False,
     callbacks: Iterable[Callback] = (),
+    trainer: str | None = None,
+    trl_config: Any = None,
     quiet: bool = False,
     **sections: Any,
 ) -> RunResult:
@@ -34,15 +39,29 @@ def train(
 
     `recipe` is a file, a dict or a Recipe. Keyword arguments such as `batch={"group_size": 4}` set sections on top of
     it, and `overrides` such as `"optimizer.lr=1e-5"` come last. `data` may be a list of dicts or a datasets.Dataset,
-    and `rewards` may be functions.
+    and `rewards` may be functions. `trainer="trl"` makes the updates with TRL's GRPOTrainer, and so does
+    `trl_config`, which is a GRPOConfig of your own, or a dict or YAML file of its arguments.
     """
-    job = make_job(recipe, overrides, sections)
+    if trl_config is not None and (trainer := trainer or "trl").lower() != "trl":
+        raise InputError(f"A GRPOConfig is given, but the trainer is {trainer}. Remove one of them.")
+    chosen = [] if trainer is None else [f"run.trainer={trainer}"]
+    job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections)
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
     project_folder = job.file.absolute().parent if job.file else Path.cwd()
     folder = RunFolder(_output(job, resume))
     result = None
     try:
-        result = launch(job.recipe, job.objects, listeners, folder, project_folder, resume, allow_changes)
+        bridge = TrlEngine(job.recipe, folder.path, trl_config) if job.recipe.run.trainer == "trl" else None
+        result = launch(
+            bridge.recipe if bridge else job.recipe,
+            bridge or Engine(),
+            job.objects,
+            listeners,
+            folder,
+            project_folder,
+            resume,
+            allow_changes,
+        )
     finally:
         listeners.tell(lambda callback: callback.on_end(result))
     return result
@@ -63,24 +82,38 @@ def evaluate(
         listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
     with prepare(_for_evaluation(job.recipe, weights), job.objects, listeners, trains=False) as setup:
         from steadyrl.model.loading import load_policy
-        from steadyrl.sampling.local import LocalSampler
         from steadyrl.training.evaluation import evaluate_policy
 
         policy = load_policy(setup.recipe, setup.card, listeners.notify)
-        sampler = LocalSampler(policy, setup.chat.stop_ids, setup.recipe.memory.sampling_batch, listeners.notify)
+        sampler = setup.make_sampler(policy, listeners.notify)
         return evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
 
 
 def verify(
-    recipe: RecipeSource = None, overrides: Iterable[str] = (), *, quiet: bool = False, **sections: Any
+    recipe: RecipeSource = None,
+    overrides: Iterable[str] = (),
+    *,
+    against: str | None = None,
+    quiet: bool = False,
+    **sections: Any,
 ) -> Verification:
-    """Check steadyrl's promises on the recipe's own model and data. Nothing is written."""
+    """Check steadyrl's promises on the recipe's own model and data, also `against="trl"`. Nothing is written."""
     job = make_job(recipe, overrides, sections)
+    if against is not None:
+        if against.lower() != "trl":
+            raise InputError(f"Cannot verify against {against}. The only choice is trl.")
+        require_trl()
+        refuse_inexpressible(job.recipe)
     listeners = Callbacks([] if quiet else [Printer(stderr=True)])
     with prepare(job.recipe, job.objects, listeners) as setup:
         from steadyrl.training.verification import verify_setup
 
-        return verify_setup(setup, listeners.notify)
+        if against is None:
+            return verify_setup(setup, listeners.notify)
+        from steadyrl.bridges.parity import compare_with_trl
+
+        derive_arguments(setup.recipe, setup.plan)  # refuses sizes that TRL cannot have, before they are cut down
+        return verify_setup(setup, listeners.notify, compare_with_trl)
 
 
 def _output(job: Job, resume: bool) -> Path:

@@ -1,0 +1,2 @@
+prompt: Read the letter on the blue button.
+colour: blue

@@ -1,0 +1,2 @@
+prompt: Read the letter on the green button.
+colour: green

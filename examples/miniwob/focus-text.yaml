@@ -1,0 +1,2 @@
+page: focus-text
+max_turns: 2

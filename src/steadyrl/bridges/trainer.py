@@ -1,0 +1,183 @@
+"""Our steps inside TRL's training loop: the rollouts and advantages are ours, and the updates are TRL's."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PrinterCallback, ProgressCallback
+from trl import GRPOConfig
+
+from steadyrl.bridges.grpo import TurnTrainer
+from steadyrl.bridges.passes import TrlPass, micro_batches
+from steadyrl.core.errors import InputError, RunError, first_line
+from steadyrl.core.findings import Notify
+from steadyrl.learning.advantages import Rollout
+from steadyrl.learning.gradients import RowLogprobs
+from steadyrl.learning.learner import Counters, Learned, skip_nonfinite
+from steadyrl.learning.optimizer import gradient_norm, learning_rate
+from steadyrl.model.memory import is_out_of_memory
+from steadyrl.model.policy import Policy
+from steadyrl.training.setup import Setup
+from steadyrl.training.trainer import BaseTrainer, Steps
+
+Update = list[list[TrlPass]]  # by micro-batch
+
+
+@dataclass
+class _Tally:
+    """A step's totals, from what TRL reports for each pass."""
+
+    lr: float
+    norms: list[float] = field(default_factory=list)
+    tokens: int = 0
+    loss: float = 0.0
+    kl: float = 0.0
+    clipped_low: float = 0.0
+    clipped_high: float = 0.0
+
+
+class TrlTrainer(BaseTrainer):
+    def __init__(self, setup: Setup, policy: Policy, notify: Notify, config: GRPOConfig, derived: bool) -> None:
+        """A `derived` config follows the recipe's schedule; a user's own brings its own."""
+        super().__init__(setup, policy, notify)
+        self._notify, self._derived = notify, derived
+        self._counters = Counters()
+        self._reference = policy.snapshot() if config.beta else None
+        self._checkpoint: Path | None = None
+        device, theirs = policy.network.device, config.device
+        if (device.type, device.index or 0) != (theirs.type, theirs.index or 0):
+            raise InputError(f"model.device is {device}, and TRL runs on {theirs}. Choose with CUDA_VISIBLE_DEVICES.")
+        processor = setup.card.images.processor if setup.card.images else setup.card.tokenizer
+        try:
+            self.trl = TurnTrainer(policy, processor, config, setup.plan.tasks, setup.plan.steps_per_epoch)
+        except (ValueError, ImportError, RuntimeError) as error:
+            raise InputError(f"TRL refuses this run: {first_line(error)}") from None
+        for printer in (PrinterCallback, ProgressCallback):  # the run has its own display
+            self.trl.remove_callback(printer)
+
+    @property
+    def counters(self) -> Counters:
+        return self._counters
+
+    def run(self, steps: Steps) -> None:
+        plan = self.setup.plan
+        if self.steps_done >= plan.steps:
+            return
+        self.trl.micro_steps = self._micro_steps(steps)
+        try:
+            self.trl.train()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError("TRL ran out of memory. Lower memory.update_micro_batch, or set model.lora.") from None
+        if (made := self.trl.state.global_step) != plan.total_updates:
+            raise RunError(f"TRL stopped after {made} of the plan's {plan.total_updates} updates. Check its config.")
+        next(self.trl.micro_steps, None)  # the last step's end
+
+    def save_optimizer(self, checkpoint: Path) -> None:
+        self.trl._save_optimizer_and_scheduler(str(checkpoint))
+
+    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
+        if not (checkpoint / "optimizer.pt").is_file():
+            raise InputError("optimizer.pt is missing")
+        self._checkpoint, self._counters = checkpoint, counters
+
+    def _micro_steps(self, steps: Steps) -> Iterator[Tensor]:
+        """TRL asks for one value at a time, and steps its optimiser after an update's last."""
+        plan = self.setup.plan
+        if self._checkpoint is not None:  # only now does its optimiser exist
+            self.trl._load_optimizer_and_scheduler(str(self._checkpoint))
+            self.trl.state.global_step = self.steps_done * plan.updates_per_step
+        while self.steps_done < plan.steps:
+            collected = steps.begin_step()
+            rollouts = self.advantages(collected)
+            learned = yield from self._learn(rollouts)
+            steps.end_step(collected, self.conclude(collected, rollouts, learned))
+
+    def _learn(self, rollouts: Sequence[Rollout]) -> Generator[Tensor, None, Learned]:
+        plan = self.setup.plan
+        slices = plan.update_slices(len(rollouts))
+        slices += [range(0)] * (plan.updates_per_step - len(slices))
+        updates = [micro_batches(rollouts, members, self.trl.args) for members in slices]
+        reference: RowLogprobs = {}
+        if self._reference is not None:
+            with self.policy.with_weights(self._reference):
+                reference = self._logprobs(updates)
+        old = self._logprobs(updates) if len(updates) > 1 else {}
+        given = {"old_per_token_logps": dict(old), "ref_per_token_logps": reference}
+
+        before, tally = self._counters.updates, _Tally(self._set_learning_rate())
+        for update in updates:
+            old = (yield from self._update(update, given, tally)) | old
+        turns = {row.key: row.turn for update in updates for one in _flat(update) for row in one.rows}
+        gaps = [float((old[key] - old[key].new_tensor(turn.logprobs)).abs().max()) for key, turn in turns.items()]
+        made, tried, tokens = self._counters.updates - before, max(1, len(tally.norms)), max(1, tally.tokens)
+        return Learned(
+            updates=made,
+            nonfinite_updates=len(tally.norms) - made,
+            lr=tally.lr,
+            loss=tally.loss / tried,
+            grad_norm=sum(tally.norms) / tried,
+            kl=None if self._reference is None else tally.kl / tokens,
+            clip_low_share=tally.clipped_low / tokens,
+            clip_high_share=tally.clipped_high / tokens,
+            ratio_clamped_share=0.0,
+            importance_capped_share=0.0,
+            logprob_gap=max(gaps, default=None),
+        )
+
+    def _update(
+        self, update: Update, given: dict[str, RowLogprobs], tally: _Tally
+    ) -> Generator[Tensor, None, RowLogprobs]:
+        found: RowLogprobs = {}
+        tokens = sum(one.tokens for one in _flat(update))
+        for number, passes in enumerate(update, start=1):
+            total = torch.zeros((), device=self.trl.args.device)
+            for one in passes:
+                known = {name: [values[row.key] for row in one.rows] for name, values in given.items() if values}
+                loss, logprobs = self.trl.learn_from(one, tokens, known)
+                found |= zip((row.key for row in one.rows), logprobs, strict=True)
+                total += loss
+                tally.kl += one.tokens * self.trl.last_metric("kl")
+                tally.clipped_low += one.tokens * self.trl.last_metric("clip_ratio/low_mean")
+                tally.clipped_high += one.tokens * self.trl.last_metric("clip_ratio/high_mean", "cispo_clip_ratio")
+            tally.loss += float(total)
+            if number == len(update) and tokens:
+                tally.tokens += tokens
+                tally.norms.append(self._before_optimizer_step(tally.loss))
+            yield total
+        return found
+
+    def _before_optimizer_step(self, loss: float) -> float:
+        """An optimiser passes over weights that have no gradient, which is how an update is skipped."""
+        weights = self.policy.trainable()
+        if math.isfinite(norm := gradient_norm(weights)):
+            self._set_learning_rate()
+            self._counters = Counters(self._counters.updates + 1)
+            for weight in weights.values():
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        else:
+            self._counters = skip_nonfinite(self._counters, loss, weights, self.setup.recipe, self._notify)
+            self.policy.network.model.zero_grad()
+        return norm
+
+    def _set_learning_rate(self) -> float:
+        optimizer: Any = self.trl.optimizer
+        for group in optimizer.param_groups if self._derived else ():
+            group["lr"] = learning_rate(self.setup.recipe.optimizer, self.setup.plan, self._counters.updates)
+        return float(optimizer.param_groups[0]["lr"])
+
+    def _logprobs(self, updates: Sequence[Update]) -> RowLogprobs:
+        found: RowLogprobs = {}
+        for one in (one for update in updates for one in _flat(update)):
+            if any(row.key not in found for row in one.rows):
+                found |= zip((row.key for row in one.rows), self.trl.logprobs(one), strict=True)
+        return found
+
+
+def _flat(update: Update) -> list[TrlPass]:
+    return [one for passes in update for one in passes]
