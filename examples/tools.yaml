@@ -18,4 +18,4 @@ rewards: [{function: exact_match, args: {pattern: '\d+'}}]
 batch: {prompts_per_step: 4, group_size: 8}
 sampling: {max_new_tokens: 12, temperature: 0.7}
 optimizer: {lr: 1.0e-5, schedule: linear, final_lr_share: 0.2}
-run: {steps: 30, seed: 0, save_every: 0}
+run: {steps: 15, seed: 0, save_every: 0}
