@@ -4,7 +4,11 @@ model:
   dtype: float32
   vision: {max_pixels: 147456}
 data: {train: miniwob}
-env: {name: miniwob, workers: 4}
+env:
+  name: miniwob
+  workers: 8
+  # A model this small copies the coordinates of the usual example, so its clicks would never differ.
+  wording: {system: "", guidance: "Click on it. x and y are fractions of the screen, from its top left corner."}
 batch: {prompts_per_step: 2, group_size: 8}
 sampling:
   max_new_tokens: 24

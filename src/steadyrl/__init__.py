@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from steadyrl.api import evaluate, train, verify
+    from steadyrl.audit.check import Checked, check
+    from steadyrl.audit.conversion.convert import Converted, convert
     from steadyrl.core.agent import Wording
     from steadyrl.core.episodes import Episode, Group, Task, Turn
     from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Action",
     "Callback",
+    "Checked",
+    "Converted",
     "Env",
     "Episode",
     "Evaluation",
@@ -40,6 +44,8 @@ __all__ = [
     "Verification",
     "Wording",
     "build_agent_messages",
+    "check",
+    "convert",
     "evaluate",
     "parse_action",
     "train",
@@ -50,7 +56,7 @@ __all__ = [
 _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
     *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
-    *("core.plan", "training.callbacks", "api"),
+    *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert", "api"),
 )
 
 

@@ -2,20 +2,11 @@
 
 from typing import Any
 
+from steadyrl.core.algorithm import TRL_LOSS_TYPES
 from steadyrl.core.errors import InputError
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
-
-# By algorithm.clipping and algorithm.averaging.
-LOSS_TYPES = {
-    ("hard", "sequence"): "grpo",
-    ("hard", "token"): "dapo",
-    ("hard", "constant"): "dr_grpo",
-    ("hard", "sum"): "luspo",
-    ("weight", "token"): "cispo",
-    ("soft", "sequence"): "sapo",
-}
 
 
 def refuse_inexpressible(recipe: Recipe) -> None:
@@ -24,7 +15,7 @@ def refuse_inexpressible(recipe: Recipe) -> None:
     whole_vocabulary = "it would score the tokens as if they had been drawn from the whole vocabulary"
     rules = [
         (
-            (algorithm.clipping, algorithm.averaging) not in LOSS_TYPES,
+            (algorithm.clipping, algorithm.averaging) not in TRL_LOSS_TYPES,
             f"algorithm.clipping: {algorithm.clipping} with algorithm.averaging: {algorithm.averaging}",
             "none of its loss types pairs them",
         ),
@@ -61,7 +52,7 @@ def derive_arguments(recipe: Recipe, plan: Plan) -> dict[str, Any]:
 
 def loss_arguments(recipe: Recipe) -> dict[str, Any]:
     algorithm, optimizer = recipe.algorithm, recipe.optimizer
-    loss_type = LOSS_TYPES[algorithm.clipping, algorithm.averaging]
+    loss_type = TRL_LOSS_TYPES[algorithm.clipping, algorithm.averaging]
     return {
         "max_completion_length": recipe.sampling.max_new_tokens,
         "temperature": recipe.sampling.temperature,

@@ -33,6 +33,7 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, policy: Policy, processor: Any, config: GRPOConfig, tasks: int, steps_per_epoch: int) -> None:
         self._policy, self._steps_per_epoch = policy, steps_per_epoch
+        self._processor = processor
         self._loss_scale, self._logprobs = 1.0, torch.empty(0)
         beta, config.beta = config.beta, 0.0  # or TRL would load a second model; the reference is a copy of the weights
         output, config.output_dir = (
@@ -45,8 +46,14 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
             super().__init__(trained, scored_elsewhere, config, train_dataset=dataset, processing_class=processor)
         self.beta, config.beta, config.output_dir = beta, beta, output
 
+    def train(self) -> None:
+        """Given a tokenizer at this point, transformers would rewrite the model's special tokens to match it."""
+        self.processing_class = None
+        super().train()
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         """It only keeps time. Our order picks the tasks, since TRL's drops those that do not fill a batch."""
+        self.processing_class = self._processor  # that point has passed
         ticks: Any = range(self._steps_per_epoch * self.args.steps_per_generation * self.num_iterations)
         return DataLoader(ticks, collate_fn=list)
 

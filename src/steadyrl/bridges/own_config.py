@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from trl import GRPOConfig
 
-from steadyrl.bridges.derived_config import LOSS_TYPES, loss_arguments, refuse_inexpressible
+from steadyrl.bridges.derived_config import loss_arguments, refuse_inexpressible
+from steadyrl.core.algorithm import TRL_LOSS_TYPES
 from steadyrl.core.errors import InputError, did_you_mean, first_line
 from steadyrl.core.fields import flatten
 from steadyrl.core.findings import Finding
@@ -167,7 +168,7 @@ def _updates_per_step(config: GRPOConfig) -> int:
 
 def _as_recipe(recipe: Recipe, config: GRPOConfig) -> dict[str, dict[str, Any]]:
     # TRL's other losses have no name here. It computes them all the same, and the plan shows the nearest.
-    clipping, averaging = {name: pair for pair, name in LOSS_TYPES.items()}.get(config.loss_type, ("hard", "token"))
+    clipping, averaging = {name: pair for pair, name in TRL_LOSS_TYPES.items()}.get(config.loss_type, ("hard", "token"))
     clip_high = config.epsilon if config.epsilon_high is None else config.epsilon_high
     steps = math.ceil(config.max_steps / _updates_per_step(config)) if config.max_steps > 0 else None
     own_length = steps or "num_train_epochs" in altered(config) or not recipe.run.model_fields_set & {"steps", "epochs"}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from steadyrl.cli import evaluate, train, verify
+from steadyrl.cli import check, convert, evaluate, train, verify
 from steadyrl.core.errors import SteadyError
 from steadyrl.core.text import printable
 
@@ -14,6 +14,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("verify")(verify.command)
+app.command("check")(check.command)
+app.command("convert")(convert.command)
 
 
 def _show_version(asked: bool) -> None:
@@ -26,7 +28,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train language models, vision models and agents with GRPO and its relatives."""
+    """Train language models, vision models and agents with GRPO, and explain the configs of other trainers."""
 
 
 def main() -> None:

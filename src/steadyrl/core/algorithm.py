@@ -20,6 +20,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce++": {"baseline": "batch", "scaling": "batch", "averaging": "token"},
     "remax": {"baseline": "greedy", "scaling": "none", "averaging": "sum"},
 }
+# TRL's name for each pair of clipping and averaging that it has.
+TRL_LOSS_TYPES = {
+    ("hard", "sequence"): "grpo",
+    ("hard", "token"): "dapo",
+    ("hard", "constant"): "dr_grpo",
+    ("hard", "sum"): "luspo",
+    ("weight", "token"): "cispo",
+    ("soft", "sequence"): "sapo",
+}
 _PRESET_ALIASES = {
     "dr_grpo": "dr-grpo",
     "dr.grpo": "dr-grpo",

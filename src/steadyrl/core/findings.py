@@ -17,4 +17,14 @@ class Finding:
     line: int | None = None
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why a recipe cannot be run."""
+
+    rule: str
+    key: str
+    message: str
+    fix: str | None = None  # None where the message has it
+
+
 Notify = Callable[[Finding], None]

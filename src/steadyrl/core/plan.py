@@ -7,7 +7,7 @@ from fractions import Fraction
 from steadyrl.core.agent import MAX_WORKERS
 from steadyrl.core.algorithm import PRESETS
 from steadyrl.core.errors import InputError, did_you_mean
-from steadyrl.core.findings import Finding
+from steadyrl.core.findings import Finding, Refusal
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
 
@@ -50,12 +50,18 @@ def _even_parts(total: int, parts: int) -> list[range]:
     return [range(total * index // parts, total * (index + 1) // parts) for index in range(parts)]
 
 
-def make_plan(recipe: Recipe, tasks: int) -> Plan:
-    algorithm, batch = recipe.algorithm, recipe.batch
+def _step_sizes(recipe: Recipe, tasks: int) -> tuple[int, int, int]:
+    """Prompts, rollouts and updates."""
+    batch = recipe.batch
     prompts = min(batch.prompts_per_step, tasks)
-    rollouts = prompts * batch.group_size
-    updates = batch.updates_per_step or batch.epochs_per_step
-    _refuse_impossible(recipe, rollouts, updates)
+    return prompts, prompts * batch.group_size, batch.updates_per_step or batch.epochs_per_step
+
+
+def make_plan(recipe: Recipe, tasks: int) -> Plan:
+    if refusals := impossibilities(recipe, tasks):
+        raise InputError("\n".join(f"{refusal.message} {refusal.fix}" for refusal in refusals))
+    algorithm, batch = recipe.algorithm, recipe.batch
+    prompts, rollouts, updates = _step_sizes(recipe, tasks)
     steps = recipe.run.steps or math.ceil(Fraction(str(recipe.run.epochs)) * tasks / prompts)
     epochs_per_step = max(batch.epochs_per_step, math.ceil(updates / rollouts))
     budget = batch.max_prompts_per_step or DEFAULT_BUDGET_FACTOR * prompts
@@ -89,60 +95,77 @@ def _env_workers(recipe: Recipe, rollouts: int) -> int:
     return recipe.env.workers or min(rollouts, groups * recipe.batch.group_size, MAX_WORKERS)
 
 
-def _refuse_impossible(recipe: Recipe, rollouts: int, updates: int) -> None:
+def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
+    _, rollouts, updates = _step_sizes(recipe, tasks)
     budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
     filter_reward = algorithm.filter_reward or names[0]
     rules = [
         (
             not any(f"{filter_reward}/".startswith(f"{name}/") for name in names),
-            f"algorithm.filter_reward is {filter_reward}, which names no reward. {did_you_mean(filter_reward, names)}",
+            ("invalid-value", "algorithm.filter_reward"),
+            f"algorithm.filter_reward is {filter_reward}, which names no reward.",
+            did_you_mean(filter_reward, names),
         ),
         (
             batch.group_size == 1 and algorithm.compares_within_groups,
-            "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned. "
+            ("group-too-small", "batch.group_size"),
+            "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned.",
             "Set it to 2 or more, or use the reinforce++ or remax preset.",
         ),
         (
             rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling),
-            "A step holds 1 rollout, which has nothing to be compared with. Raise batch.group_size.",
+            ("group-too-small", "batch.group_size"),
+            "A step holds 1 rollout, which has nothing to be compared with.",
+            "Raise batch.group_size.",
         ),
         (
             rollouts > MAX_ROLLOUTS_PER_STEP,
-            f"A step would hold {rollouts:,} rollouts, over the limit of {MAX_ROLLOUTS_PER_STEP:,}. "
+            ("invalid-value", "batch.prompts_per_step"),
+            f"A step would hold {rollouts:,} rollouts, over the limit of {MAX_ROLLOUTS_PER_STEP:,}.",
             "Lower batch.prompts_per_step or batch.group_size.",
         ),
         (
             updates < batch.epochs_per_step,
+            ("conflict", "batch.updates_per_step"),
             f"batch.updates_per_step is {updates}, but batch.epochs_per_step is {batch.epochs_per_step} and each epoch "
-            f"needs an update. Set updates_per_step to {batch.epochs_per_step} or more; it counts all of them.",
+            "needs an update.",
+            f"Set updates_per_step to {batch.epochs_per_step} or more; it counts all of them.",
         ),
         (
             sampling.temperature == 0 or sampling.top_k == 1,
+            ("invalid-value", "sampling.top_k" if sampling.temperature else "sampling.temperature"),
             f"sampling.{'top_k is 1' if sampling.temperature else 'temperature is 0'}, so every rollout of a group "
-            "would be the same. Raise it; for greedy evaluation set eval.temperature.",
+            "would be the same.",
+            "Raise it; for greedy evaluation set eval.temperature.",
         ),
         (
             sampling.constraint == "actions" and recipe.env is None,
-            "sampling.constraint is actions, but there is no environment to define them. Set env, or give a regex.",
+            ("conflict", "sampling.constraint"),
+            "sampling.constraint is actions, but there is no environment to define them.",
+            "Set env, or give a regex.",
         ),
         (
             budget is not None and not algorithm.dynamic_sampling,
-            "batch.max_prompts_per_step is the budget of dynamic sampling, which is off. "
+            ("conflict", "batch.max_prompts_per_step"),
+            "batch.max_prompts_per_step is the budget of dynamic sampling, which is off.",
             "Set algorithm.dynamic_sampling: true, or remove it.",
         ),
         (
             budget is not None and budget * batch.group_size < rollouts,
-            f"batch.max_prompts_per_step is {budget}, below batch.prompts_per_step. Raise it.",
+            ("conflict", "batch.max_prompts_per_step"),
+            f"batch.max_prompts_per_step is {budget}, below batch.prompts_per_step.",
+            "Raise it.",
         ),
         (
             (algorithm.overlong_buffer_tokens or 0) > sampling.max_new_tokens,
+            ("conflict", "algorithm.overlong_buffer_tokens"),
             f"algorithm.overlong_buffer_tokens is {algorithm.overlong_buffer_tokens}, above "
-            f"sampling.max_new_tokens ({sampling.max_new_tokens}). Lower it.",
+            f"sampling.max_new_tokens ({sampling.max_new_tokens}).",
+            "Lower it.",
         ),
     ]
-    if problems := [message for broken, message in rules if broken]:
-        raise InputError("\n".join(problems))
+    return [Refusal(*rule_and_key, message, fix) for broken, rule_and_key, message, fix in rules if broken]
 
 
 def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per_step: int) -> list[Finding]:

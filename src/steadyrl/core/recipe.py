@@ -32,6 +32,24 @@ from steadyrl.core.fields import (
 FROM_PYTHON = "<python>"
 ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 
+# A key counts as altering what is learned unless it or its section is listed here, so a new one is safe by default.
+HARMLESS_KEYS = {
+    "resources": ("memory", "model.device", "env.workers", "env.timeout_seconds", "env.isolate"),
+    "none": (
+        *(
+            "eval",
+            "data.eval",
+            "data.image_folder",
+            "model.export",
+            "model.trust_remote_code",
+            "run.steps",
+            "run.epochs",
+        ),
+        *("run.output", "run.save_every", "run.keep_last", "run.logged_groups_per_step", "run.trackers", "run.project"),
+        *("run.shown_prompt_characters", "run.image_groups_per_step", "optimizer.max_nonfinite_updates"),
+    ),
+}
+
 Size = Annotated[int | Literal["auto"], SIZE]
 TopP = Annotated[Share, Field(gt=0)]
 TopK = Annotated[Whole, BeforeValidator(lambda value: 0 if value == -1 else value)]  # vLLM spells "off" as -1

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.fields import Section
+from steadyrl.core.findings import Refusal
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import excerpt
 
@@ -38,6 +39,12 @@ _PEER_KEYS = {
     "image_dir": "data.image_folder",
     "environment": "env",
 }
+_RULES = {
+    "missing": "missing-key",
+    "too_short": "missing-key",
+    "extra_forbidden": "unknown-key",
+    "invalid_key": "unknown-key",
+}
 _EXAMPLES = {
     "model": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "model.lora": "lora: {rank: 16, alpha: 32}",
@@ -56,17 +63,25 @@ def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[s
                 yield from recipe_keys(kind, f"{prefix}{name}.")
 
 
+def refusals(error: ValidationError, given: Mapping[str, Any]) -> list[Refusal]:
+    found = []
+    for problem in (problem for problem in error.errors() if not _is_an_echo(problem, given)):
+        key = ".".join(map(str, problem["loc"]))
+        rule = _RULES.get(problem["type"], "invalid-value")
+        if problem["type"] == "value_error" and isinstance(problem["input"], dict):  # a section's keys disagree
+            rule = "conflict"
+        found.append(Refusal(rule, key, _describe(key, problem)))
+    return found
+
+
 def explain(error: ValidationError, given: Mapping[str, Any], places: Mapping[str, str]) -> InputError:
     """`places` says where each dotted key was set; its empty key names the recipe as a whole."""
     lines = []
-    for problem in error.errors():
-        path = [str(part) for part in problem["loc"]]
-        if _is_an_echo(problem, given):
-            continue
+    for refusal in refusals(error, given)[:10]:
+        path = refusal.key.split(".")
         keys = (".".join(path[:length]) for length in range(len(path), -1, -1))
-        place = next((f"{places[key]}: " for key in keys if key in places), "")
-        lines.append(place + _describe(".".join(path), problem))
-    return InputError("\n".join(lines[:10]))
+        lines.append(next((f"{places[key]}: " for key in keys if key in places), "") + refusal.message)
+    return InputError("\n".join(lines))
 
 
 def _is_an_echo(problem: ErrorDetails, given: Mapping[str, Any]) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Refusal
 from steadyrl.core.recipe import FROM_PYTHON, Recipe
-from steadyrl.core.recipe_errors import explain
+from steadyrl.core.recipe_errors import explain, refusals
 from steadyrl.core.text import read_text
 from steadyrl.core.yaml_text import parse_yaml
 
@@ -50,6 +51,25 @@ def load_recipe(
         for key, value in _leaves(_expanded(copy.deepcopy(dict(layer)))):
             _assign(values, key, value)
             places[key] = "arguments"
+    _override(values, overrides, places)
+    _anchor_paths(values, folders)
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise explain(error, values, places) from None
+
+
+def check_recipe(given: Mapping[str, Any], overrides: Iterable[str] = ()) -> tuple[Recipe | None, list[Refusal]]:
+    """For values that were read elsewhere. Paths stay as they are written."""
+    values = _expanded({key: copy.deepcopy(value) for key, value in given.items() if value is not None})
+    _override(values, overrides, {})
+    try:
+        return Recipe.model_validate(values), []
+    except ValidationError as error:
+        return None, refusals(error, values)
+
+
+def _override(values: dict[str, Any], overrides: Iterable[str], places: dict[str, str]) -> None:
     for override in overrides:
         for key, value in _leaves(_parse_override(override)):
             if (section := key.partition(".")[0]) not in values:
@@ -57,11 +77,6 @@ def load_recipe(
             _assign(values, key, value)
             places[key] = "override"
         _expanded(values)
-    _anchor_paths(values, folders)
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise explain(error, values, places) from None
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -35,15 +35,31 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with path.open("rb") as raw:
             head = raw.read(4)
-        encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-        if encoding == "utf-8-sig" and b"\0" in head:
-            raise UnicodeError
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=_encoding(head)) as file:
             yield file
     except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+        raise _not_unicode(str(path)) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def decode(content: bytes, name: str) -> str:
+    """As `open_text` would read it."""
+    try:
+        return content.decode(_encoding(content[:4])).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise _not_unicode(name) from None
+
+
+def _encoding(head: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in head:
+        raise UnicodeError
+    return encoding
+
+
+def _not_unicode(name: str) -> InputError:
+    return InputError(f"{name} is not UTF-8 text. Save it again with the encoding UTF-8.")
 
 
 def read_text(path: Path, max_characters: int = MAX_SETTINGS_CHARACTERS) -> str:

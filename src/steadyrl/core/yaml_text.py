@@ -39,16 +39,18 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_"
 class Document:
     value: Any
     lines: Mapping[str, int]  # dotted key -> 1-based line
+    repeats: tuple[tuple[str, int], ...] = ()  # keys that were set again, with the line that won
 
 
-def parse_yaml(text: str, source: str) -> Document:
+def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return Document(None, {})
-        lines = _key_lines(root, source)
-        return Document(loader.construct_document(root), lines)
+        repeats: list[tuple[str, int]] = []
+        lines = _key_lines(root, source, repeats if last_wins else None)
+        return Document(loader.construct_document(root), lines, tuple(repeats))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
@@ -67,7 +69,7 @@ def _too_deep(source: str) -> InputError:
     return InputError(f"{source} nests more than {MAX_DEPTH} levels deep. Flatten it, and check its aliases.")
 
 
-def _key_lines(root: yaml.Node, source: str) -> dict[str, int]:
+def _key_lines(root: yaml.Node, source: str, repeats: list[tuple[str, int]] | None) -> dict[str, int]:
     """Walk the nodes before any value is built, so that an alias bomb or cycle is refused cheaply."""
     lines: dict[str, int] = {}
     pending: list[tuple[yaml.Node, tuple[str, ...]]] = [(root, ())]
@@ -88,7 +90,11 @@ def _key_lines(root: yaml.Node, source: str) -> dict[str, int]:
         for name, marked, child in children:
             dotted, line = ".".join((*path, name)), marked.start_mark.line + 1
             if name in names and name != "<<":
-                raise InputError(f"{source}:{line}: {dotted} is already set on line {names[name]}. Keep one of them.")
+                if repeats is None:
+                    first = names[name]
+                    raise InputError(f"{source}:{line}: {dotted} is already set on line {first}. Keep one of them.")
+                repeats.append((dotted, line))
+                pending = [entry for entry in pending if entry[1] != (*path, name)]
             names[name] = lines[dotted] = line
             pending.append((child, (*path, name)))
     return lines

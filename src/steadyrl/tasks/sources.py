@@ -1,6 +1,7 @@
 """Streams rows from wherever a recipe points: a file, a folder, a hub dataset or a Python object."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,11 +75,22 @@ def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with _parquet(path) as file:
+        for batch in file.iter_batches(batch_size=256):
+            yield from batch.to_pylist()
+
+
+def parquet_length(path: Path) -> int:
+    with _parquet(path) as file:
+        return int(file.metadata.num_rows)
+
+
+@contextmanager
+def _parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256):
-            yield from batch.to_pylist()
+        yield pyarrow.parquet.ParquetFile(path)
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)} Export it again.") from None
 

@@ -13,21 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.fields import flatten
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.recipe import HARMLESS_KEYS, Recipe
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.messages import template_source
 from steadyrl.tasks.user_code import split_reference
 from steadyrl.training.setup import Setup
 
 _LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
-# Every setting counts as one that alters learning unless it is listed here, so a new one is safe by default.
-_HARMLESS = (
-    *("memory.", "eval.", "data.eval", "model.device", "model.export", "model.trust_remote_code"),
-    *("run.output", "run.save_every", "run.keep_last", "run.logged_groups_per_step", "run.trackers", "run.project"),
-    *("run.steps", "run.epochs", "optimizer.max_nonfinite_updates"),
-    *("run.shown_prompt_characters", "run.image_groups_per_step", "data.image_folder"),
-    *("env.workers", "env.timeout_seconds", "env.isolate"),
-)
+_HARMLESS = (*HARMLESS_KEYS["resources"], *HARMLESS_KEYS["none"])
 _HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate")
 
 

@@ -1,0 +1,1 @@
+"""Explains configs without running them. Nothing here imports torch, or the framework that it explains."""

@@ -1,0 +1,141 @@
+"""Settings as they were written: each value with the place that it came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.yaml_text import MAX_DEPTH
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Literal["file", "override", "default", "flag", "data"]
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return place or {"flag": "command line"}.get(self.kind, self.kind)
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """In place of a value that only running something could tell. `why` completes "... is unknown, since"."""
+
+    why: str
+    variable: str | None = None  # the environment variable that would settle it
+    may_be_absent: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: Origin
+
+
+Tree = dict[str, "Setting | Tree"]
+
+
+class Settings:
+    """A tree whose leaves are Settings. A list is one leaf, since a later layer replaces it whole."""
+
+    def __init__(self, tree: Tree | None = None) -> None:
+        self.tree: Tree = {} if tree is None else tree
+
+    @classmethod
+    def of(cls, values: Mapping[Any, Any], origin: Origin, lines: Mapping[str, int] | None = None) -> Self:
+        """A key that `lines` lacks, such as one that a YAML alias brought, has the line of its section."""
+
+        def grown(section: Mapping[Any, Any], prefix: str, above: Origin) -> Tree:
+            tree: Tree = {}
+            for key, value in section.items():
+                here = Origin(origin.kind, origin.file, (lines or {}).get(f"{prefix}{key}", above.line))
+                nested = isinstance(value, Mapping) and value
+                tree[str(key)] = grown(value, f"{prefix}{key}.", here) if nested else Setting(value, here)
+            return tree
+
+        return cls(grown(values, "", origin))
+
+    def find(self, key: str) -> tuple["Setting | Tree | None", str]:
+        """What is at `key`, or else the leaf in the way, with the part of the key that lies beyond it."""
+        node: Setting | Tree | None = self.tree
+        parts = key.split(".")
+        for depth, part in enumerate(parts):
+            if not isinstance(node, dict):
+                return node, ".".join(parts[depth:])
+            node = node.get(part)
+        return node, ""
+
+    def get(self, key: str) -> Setting | None:
+        node, rest = self.find(key)
+        return node if isinstance(node, Setting) and not rest else None
+
+    def __contains__(self, key: str) -> bool:
+        node, rest = self.find(key)
+        return node is not None and not rest
+
+    def put(self, key: str, value: Any, origin: Origin) -> None:
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{origin}: a key is nested more than {MAX_DEPTH} levels deep. Shorten it.")
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        self.merge(Settings.of(value, origin))
+
+    def remove(self, key: str) -> "Setting | Tree | None":
+        section, _, leaf = key.rpartition(".")
+        parent = self.find(section)[0] if section else self.tree
+        return parent.pop(leaf, None) if isinstance(parent, dict) else None
+
+    def merge(self, later: "Settings", under: str = "") -> None:
+        """Sections merge deeply, and anything else is replaced."""
+        tree = later.tree
+        for part in reversed(under.split(".")) if under else ():
+            tree = {part: tree}
+        _merge(self.tree, tree)
+
+    def leaves(self) -> Iterator[tuple[str, Setting]]:
+        return _leaves(self.tree, "")
+
+    def values(self) -> dict[str, Any]:
+        return plain(self.tree)
+
+
+def plain(tree: Tree) -> dict[str, Any]:
+    return {key: plain(node) if isinstance(node, dict) else node.value for key, node in tree.items()}
+
+
+def _merge(tree: Tree, later: Tree) -> None:
+    for key, node in later.items():
+        present = tree.get(key)
+        if isinstance(node, dict):
+            section = tree[key] = present if isinstance(present, dict) else {}
+            _merge(section, node)
+        elif not (present is not None and node.value in ({}, "???") and (isinstance(present, dict) or node.value)):
+            tree[key] = node  # an empty section, and OmegaConf's mark for a missing value, leave what was there
+
+
+def _leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Setting]]:
+    for key, node in tree.items():
+        if isinstance(node, dict):
+            yield from _leaves(node, f"{prefix}{key}.")
+        else:
+            yield prefix + key, node
+
+
+@dataclass(frozen=True)
+class Config:
+    """One training run, as far as its files tell."""
+
+    framework: str
+    settings: Settings
+    origin: Origin  # the file, and the line of the launch or the call if there is one
+    entry: str | None = None  # the module or script that a launch starts
+    devices: Setting | None = None  # as a launcher gives them
+    unread: Unknown | None = None  # why keys that are not in `settings` may be set all the same
+    repeats: tuple[tuple[str, Origin], ...] = ()  # keys that one file sets twice, at their second place
+    variables: Mapping[str, str] = field(default_factory=dict)
+    rows: tuple[Any, ...] | None = None  # the dataset, where a Python file spells it out
+    folders: tuple[str, ...] = ()  # where its relative paths may start
+    overrides: tuple[str, ...] = ()  # as they were typed; they are in `settings` too
+    before_overrides: Settings | None = None

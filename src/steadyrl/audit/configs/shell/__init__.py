@@ -1,0 +1,1 @@
+"""Works out the commands that a launch script would run, without running any."""

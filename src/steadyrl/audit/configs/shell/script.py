@@ -1,0 +1,289 @@
+"""Walks a script's syntax tree and collects its commands. Where a branch cannot be decided, it follows both."""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from steadyrl.audit.configs.settings import Origin, Unknown
+from steadyrl.audit.configs.shell.conditions import holds
+from steadyrl.audit.configs.shell.expansion import Expander
+from steadyrl.audit.configs.shell.text import Value, Word, gap, known, spaced
+from steadyrl.audit.configs.source import Source, joined, locate, read_text
+from steadyrl.core.errors import InputError
+
+MAX_STATEMENTS = 20_000  # counting each pass of a loop
+MAX_NESTING = 100
+_PARSER = Parser(Language(tree_sitter_bash.language()))
+_REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[Word, ...]
+    origin: Origin
+    folder: str  # that `cd` has led to, from wherever the script starts
+    variables: Mapping[str, Value]
+
+
+class Script:
+    def __init__(self, source: Source, path: str, variables: Mapping[str, str]) -> None:
+        self._source, self._path = source, path
+        given = Origin("flag")
+        start = {"HOME": "~", "PWD": ".", "0": path, **variables}
+        self._shell = Expander({name: (known(text, given),) for name, text in start.items()}, self._output_of)
+        self._functions: dict[str, tuple[Node, str, int]] = {}
+        self._line_offset = self._statements = self._depth = 0
+        self.commands: list[Command] = []
+
+    def follow(self, text: str) -> list[Command]:
+        self._file(text, self._path)
+        return self.commands
+
+    def _file(self, text: str, path: str) -> None:
+        outer = self._shell.variables.get("BASH_SOURCE", ())
+        self._shell.variables["BASH_SOURCE"] = (known(path, Origin("file", path)),)
+        self._within(_parse(text), path, 0)
+        self._shell.variables["BASH_SOURCE"] = outer
+
+    def _within(self, node: Node, path: str, line_offset: int) -> bool | None:
+        outer, self._path, self._line_offset = (self._path, self._line_offset), path, line_offset
+        status = self._run(node)
+        self._path, self._line_offset = outer
+        return status
+
+    def _origin(self, node: Node) -> Origin:
+        return Origin("file", self._path, self._line_offset + node.start_point[0] + 1)
+
+    def _run(self, node: Node) -> bool | None:
+        """Whether it succeeds, if that is known."""
+        self._statements += 1
+        if self._statements > MAX_STATEMENTS or self._depth > MAX_NESTING:
+            raise InputError(
+                f"{self._origin(node)}: the script runs over {MAX_STATEMENTS:,} statements, or nests over "
+                f"{MAX_NESTING} deep. Give the launch command alone."
+            )
+        self._depth += 1
+        status = self._statement(node)
+        self._depth -= 1
+        return status
+
+    def _all(self, nodes: Sequence[Node]) -> bool | None:
+        return [None, *(self._run(node) for node in nodes if node.is_named and node.type != "comment")][-1]
+
+    def _statement(self, node: Node) -> bool | None:
+        variables = self._shell.variables
+        match node.type:
+            case "variable_assignment":
+                self._assign(node)
+            case "declaration_command" | "variable_assignments":
+                self._all([child for child in node.named_children if child.type == "variable_assignment"])
+            case "unset_command":
+                for child in node.named_children:
+                    variables.pop(_text(child), None)
+            case "command":
+                return self._command(node, ())
+            case "redirected_statement":
+                body = node.child_by_field_name("body")
+                if body is not None and body.type == "command":
+                    return self._command(body, _after_redirects(node))
+                return None if body is None else self._run(body)
+            case "test_command" | "compound_statement" if _text(node).startswith("(("):
+                result = self._shell.number(_text(node)[2:-2], self._origin(node))
+                self._forget(re.findall(r"(\w+)\s*(?:\+\+|--|[-+*/]?=(?!=))", _text(node)), node)
+                return None if result.unknown else result.text != "0"
+            case "test_command":
+                return holds(self._shell.words(_text(node), self._origin(node))[1:-1])
+            case "negated_command":
+                return None if (status := self._all(node.children)) is None else not status
+            case "list":
+                return self._list(node)
+            case "if_statement":
+                self._if(node.children)
+            case "case_statement":
+                self._case(node)
+            case "for_statement":
+                self._for(node)
+            case "c_style_for_statement" | "while_statement":
+                self._forget(re.findall(r"^for\s*\(\(\s*(\w+)", _text(node)), node)
+                self._either(lambda: self._all(node.children_by_field_name("body")), lambda: None, node)
+            case "function_definition":
+                if (name := node.child_by_field_name("name")) and (body := node.child_by_field_name("body")):
+                    self._functions[_text(name)] = body, self._path, self._line_offset
+            case "subshell":
+                before = dict(variables)
+                self._all(node.children)
+                self._shell.variables = before
+            case "program" | "compound_statement" | "do_group" | "pipeline" | "ERROR":
+                return self._all(node.children)
+        return None
+
+    def _assign(self, node: Node) -> None:
+        if not (match := re.match(r"(\w+)(\[.*?\])?(\+?)=", text := _text(node))):
+            return
+        name, origin, written = match[1], self._origin(node), text[match.end() :]
+        before = self._shell.variables.get(name, ()) if match[3] else ()
+        if match[2]:
+            self._forget([name], node)
+        elif written.startswith("("):
+            self._shell.variables[name] = (*before, *self._shell.words(written[1:-1], origin))
+        else:
+            self._shell.variables[name] = (self._shell.one(f"${{{name}}}" * bool(before) + written, origin),)
+
+    def _forget(self, names: Sequence[str], node: Node) -> None:
+        for name in names:
+            why = f"${name} is set by {self._origin(node)} as the script runs"
+            self._shell.variables[name] = (gap(Unknown(why), self._origin(node)),)
+
+    def _words(self, node: Node) -> list[Word]:
+        """From the command's text, since the grammar's idea of a word is not always the shell's."""
+        if (name := node.child_by_field_name("name")) is None:
+            return []
+        text = bytearray(node.text or b"")
+        for child in (child for child in node.children if child.type in _REDIRECTS):
+            span = slice(child.start_byte - node.start_byte, child.end_byte - node.start_byte)
+            text[span] = re.sub(rb"[^\n]", b" ", text[span])
+        return self._shell.words(text[name.start_byte - node.start_byte :].decode(), self._origin(name))
+
+    def _command(self, node: Node, further: Sequence[Node]) -> bool | None:
+        words = self._words(node) + [w for one in further for w in self._shell.words(_text(one), self._origin(one))]
+        name, variables = words[0].text if words else ":", self._shell.variables
+        if name in ("true", ":", "false", "test"):
+            return holds(words[1:]) if name == "test" else name != "false"
+        if name in self._functions:
+            outer, variables["@"] = variables.get("@", ()), tuple(words[1:])
+            self._within(*self._functions[name])
+            self._shell.variables["@"] = outer
+        elif name == "eval" and not any(word.unknown for word in words):
+            origin = self._origin(node)
+            self._within(_parse(spaced(tuple(words[1:]), origin).text), self._path, (origin.line or 1) - 1)
+        elif name in ("source", ".") and words[1:]:
+            folders = (joined(above, self._folder()) for above in (".", *self._source.folders_above(self._path)))
+            if path := locate(self._source, words[1].text, folders):
+                self._file(read_text(self._source, path), path)
+        elif name == "cd" and words[1:] and not words[-1].unknown:
+            variables["PWD"] = (known(joined(self._folder(), words[-1].text), self._origin(node)),)
+        elif name == "read":
+            self._forget([word.text for word in words[1:]], node)
+        elif name == "shift":
+            variables["@"] = variables.get("@", ())[1:]
+        else:
+            before = dict(variables)
+            self._all([child for child in node.children if child.type == "variable_assignment"])
+            self.commands.append(Command(tuple(words), self._origin(node), self._folder(), self._shell.variables))
+            self._shell.variables = before
+        return None
+
+    def _folder(self) -> str:
+        return spaced(self._shell.variables.get("PWD", ()), Origin("flag")).text or "."
+
+    def _list(self, node: Node) -> bool | None:
+        left, *middle, right = node.children
+        needed = not any(child.type == "||" for child in middle)
+        if (status := self._run(left)) is None and left.type in ("test_command", "negated_command"):
+            self._either(lambda: self._run(right), lambda: None, node)
+            return None
+        return self._run(right) if (status is not False) == needed else status  # other commands are taken to succeed
+
+    def _if(self, children: Sequence[Node]) -> None:
+        """The children of an `if` or an `elif`, followed by the clauses that remain."""
+        kinds = [child.type for child in children]
+        start = kinds.index("then") if "then" in kinds else len(kinds)
+        end = next((at for at, kind in enumerate(kinds) if kind in ("elif_clause", "else_clause")), len(kinds))
+
+        def otherwise() -> None:
+            if kinds[end : end + 1] == ["elif_clause"]:
+                self._if([*children[end].children, *children[end + 1 :]])
+            elif end < len(kinds):
+                self._all(children[end].children)
+
+        match self._all(children[:start]):
+            case True:
+                self._all(children[start:end])
+            case False:
+                otherwise()
+            case None:
+                self._either(lambda: self._all(children[start:end]), otherwise, children[0])
+
+    def _case(self, node: Node) -> None:
+        value = node.child_by_field_name("value")
+        subject = self._shell.one(_text(value) if value else "", self._origin(node))
+        for item in (child for child in node.children if child.type == "case_item"):
+            patterns = item.children_by_field_name("value")
+            body = [child for child in item.children if child not in patterns]
+            if subject.unknown:
+                self._either(lambda body=body: self._all(body), lambda: None, node)  # type: ignore[misc]
+            elif any(
+                fnmatch.fnmatchcase(subject.text, self._shell.one(_text(p), self._origin(p)).text) for p in patterns
+            ):
+                self._all(body)
+                return
+
+    def _for(self, node: Node) -> None:
+        name, values = node.child_by_field_name("variable"), node.children_by_field_name("value")
+        for word in [word for value in values for word in self._shell.words(_text(value), self._origin(value))]:
+            self._shell.variables[_text(name) if name else ""] = (word,)
+            self._all(node.children_by_field_name("body"))
+
+    def _either(self, first: Callable[[], object], second: Callable[[], object], node: Node) -> None:
+        """Afterwards, a variable on which the two disagree is unknown."""
+        before = dict(self._shell.variables)
+        first()
+        one, self._shell.variables = self._shell.variables, before
+        second()
+        other, origin = self._shell.variables, self._origin(node)
+        for name in (one.keys() | other.keys()) - {"PWD"}:
+            if one.get(name) is not other.get(name) and _spelled(one.get(name)) != _spelled(other.get(name)):
+                other[name] = (gap(Unknown(f"${name} depends on the condition at {origin}"), origin),)
+
+    def _output_of(self, text: str, origin: Origin) -> Word:
+        """Only commands that compute on their own arguments, such as those that find a script's folder."""
+        outer, self.commands = (self.commands, dict(self._shell.variables)), []
+        self._within(_parse(text), self._path, (origin.line or 1) - 1)
+        commands, (self.commands, self._shell.variables) = self.commands, outer
+        result = _pure_output(commands[0], self._shell) if len(commands) == 1 else None
+        name = commands[0].words[0].text if commands else text.strip()
+        return result or gap(Unknown(f"it comes from running {name[:40]}"), origin)
+
+
+def _pure_output(command: Command, shell: Expander) -> Word | None:
+    name, *arguments = command.words
+    operands = tuple(word for word in arguments if not re.fullmatch(r"--?[a-zA-Z]*", word.text) or name.text == "expr")
+    operand, origin = spaced(operands, command.origin), command.origin
+    if name.text == "echo" or operand.unknown:
+        return operand
+    match name.text:
+        case "pwd":
+            return known(command.folder, origin)
+        case "dirname":
+            return known(posixpath.dirname(operand.text) or ".", origin)
+        case "basename" if operands:
+            suffix = operands[1].text if operands[1:] else ""
+            return known(posixpath.basename(operands[0].text.rstrip("/")).removesuffix(suffix), origin)
+        case "realpath" | "readlink":
+            return known(joined(command.folder, operand.text), origin)
+        case "expr":
+            return shell.number(operand.text, origin)
+    return None
+
+
+def _parse(text: str) -> Node:
+    return _PARSER.parse(text.encode() + b"\n").root_node
+
+
+def _text(node: Node) -> str:
+    return (node.text or b"").decode()
+
+
+def _spelled(value: Value | None) -> list[tuple[str, Unknown | None]] | None:
+    return None if value is None else [(word.text, word.unknown) for word in value]
+
+
+def _after_redirects(node: Node) -> list[Node]:
+    """In `cmd 2>&1 a=b`, the grammar takes a=b for a second target."""
+    redirects = (child for child in node.children if child.type == "file_redirect")
+    return [word for redirect in redirects for word in redirect.children_by_field_name("destination")[1:]]

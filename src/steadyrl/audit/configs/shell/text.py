@@ -1,0 +1,57 @@
+"""Shell text that remembers where each part of it was written, and which parts cannot be known."""
+
+from dataclasses import dataclass
+
+from steadyrl.audit.configs.settings import Origin, Unknown
+
+GAP = "\ufffd"  # stands for an unknown part wherever text is matched
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    origin: Origin
+    unknown: Unknown | None = None
+
+
+@dataclass(frozen=True)
+class Word:
+    pieces: tuple[Piece, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def unknown(self) -> Unknown | None:
+        return next((piece.unknown for piece in self.pieces if piece.unknown), None)
+
+    def origin_at(self, offset: int = 0) -> Origin:
+        for piece in self.pieces:
+            if (offset := offset - len(piece.text)) < 0:
+                return piece.origin
+        return self.pieces[-1].origin
+
+    def after(self, offset: int) -> "Word":
+        kept = []
+        for piece in self.pieces:
+            if offset < len(piece.text):
+                kept.append(Piece(piece.text[max(0, offset) :], piece.origin, piece.unknown))
+            offset -= len(piece.text)
+        return Word(tuple(kept) or (Piece("", self.pieces[-1].origin),))
+
+
+Value = tuple[Word, ...]  # a variable: one word, or an array's
+
+
+def known(text: str, origin: Origin) -> Word:
+    return Word((Piece(text, origin),))
+
+
+def gap(unknown: Unknown, origin: Origin) -> Word:
+    return Word((Piece(GAP, origin, unknown),))
+
+
+def spaced(words: Value, origin: Origin, separator: str = " ") -> Word:
+    pieces = [piece for word in words for piece in (Piece(separator, origin), *word.pieces)]
+    return Word(tuple(pieces[1:]) or (Piece("", origin),))

@@ -1,0 +1,1 @@
+"""Writes another framework's config as a steadyrl recipe, and accounts for every setting that it leaves."""

@@ -1,0 +1,95 @@
+"""verl's settings in a recipe."""
+
+from steadyrl.audit.conversion import verl_family
+from steadyrl.audit.conversion.draft import Draft
+from steadyrl.audit.frameworks.verl import AVERAGING, ESTIMATOR, FILTERS, GROUP, LOSS
+from steadyrl.audit.frameworks.verl_keys import ACTOR, MODEL, ROLLOUT
+
+OPTIM = ACTOR + "optim."
+_AVERAGING = {
+    "token-mean": "token",
+    "seq-mean-token-mean": "sequence",
+    "seq-mean-token-sum": "sum",
+    "seq-mean-token-sum-norm": "constant",
+}
+_LOSSES = {
+    "vanilla": {},
+    "gspo": {"algorithm.ratio": "sequence"},
+    "cispo": {"algorithm.clipping": "weight"},
+    "sapo": {"algorithm.clipping": "soft"},
+    "gpg": {"algorithm.clipping": "none"},
+}
+
+
+def fill(draft: Draft) -> None:
+    draft.copy({MODEL + "path": "model.name"}, draft.path)
+    draft.copy(
+        {MODEL + "trust_remote_code": "model.trust_remote_code", MODEL + "custom_chat_template": "data.chat_template"}
+    )
+    draft.copy({MODEL + "enable_gradient_checkpointing": "memory.gradient_checkpointing"})
+    verl_family.lora(draft, MODEL + "lora_rank", MODEL + "lora_alpha", MODEL + "target_modules")
+    if verl_family.is_a_vision_model(draft):
+        draft.put({"model.vision.train": not draft.flag(ACTOR + "freeze_vision_tower")})
+    verl_family.data(draft)
+    draft.copy({"data.apply_chat_template_kwargs": "data.chat_template_args"})
+    draft.choose("data.truncation", {"error": {}})
+    _reward(draft)
+    _algorithm(draft)
+    draft.sizes(GROUP, ACTOR + "ppo_epochs")
+    verl_family.sampling(draft, ROLLOUT)
+    draft.copy({OPTIM + "lr": "optimizer.lr", OPTIM + "weight_decay": "optimizer.weight_decay"}, draft.number)
+    draft.copy(
+        {ACTOR + "grad_clip": "optimizer.max_grad_norm", OPTIM + "min_lr_ratio": "optimizer.final_lr_share"},
+        draft.number,
+    )
+    draft.copy({OPTIM + "clip_grad": "optimizer.max_grad_norm"}, draft.number)
+    draft.copy({OPTIM + "betas": "optimizer.betas"})
+    for key in ("lr_scheduler_type", "warmup_style", "lr_decay_style"):
+        draft.choose(OPTIM + key, {name: {"optimizer.schedule": name} for name in ("constant", "linear", "cosine")})
+    verl_family.schedule_of_the_run(draft, "trainer.total_training_steps", "trainer.test_freq")
+    draft.warm_up_share(OPTIM + "lr_warmup_steps_ratio")
+    draft.warm_up(OPTIM + "lr_warmup_steps", counts_updates=False)
+
+
+def _reward(draft: Draft) -> None:
+    for prefix in ("custom_reward_function.", "reward.custom_reward_function."):
+        if path := draft.path(prefix + "path"):
+            function, args = (
+                f"{path}:{draft.take(prefix + 'name') or 'compute_score'}",
+                draft.take(prefix + "reward_kwargs"),
+            )
+            draft.put({"rewards": [{"function": function, "args": args} if args else function]})
+    if "rewards" not in draft.recipe:
+        draft.put({"rewards": ["verl.utils.reward_score:default_compute_score"]})
+        draft.to_do.append("The reward is verl's own, chosen by each row's data_source, so verl must be installed.")
+
+
+def _algorithm(draft: Draft) -> None:
+    draft.choose(ESTIMATOR, verl_family.ESTIMATORS)
+    if not draft.flag("algorithm.norm_adv_by_std_in_grpo"):
+        draft.put({"algorithm.scaling": "none"})
+    draft.choose(LOSS, _LOSSES)
+    draft.choose(AVERAGING, {name: {"algorithm.averaging": ours} for name, ours in _AVERAGING.items()})
+    mode = draft.sheet.value(LOSS)
+    if mode in ("gspo", "sapo"):  # verl averages these by sequence, whatever loss_agg_mode says
+        draft.put({"algorithm.averaging": "sequence"})
+    draft.put({"algorithm.std_epsilon": verl_family.STD_EPSILON})
+    draft.clip_range()
+    if mode == "vanilla":
+        verl_family.dual_clip(draft, ACTOR + "clip_ratio_c")
+    if mode == "sapo":
+        draft.copy(
+            {f"{ACTOR}tau_{side[:3]}": f"algorithm.soft_tau_{side}" for side in ("positive", "negative")}, draft.number
+        )
+    draft.copy({ACTOR + "entropy_coeff": "algorithm.entropy_coef"}, draft.number)
+
+    kl_keys = ACTOR + "kl_loss_coef", ACTOR + "kl_loss_type"
+    if draft.flag(ACTOR + "use_kl_loss"):
+        verl_family.kl_loss(draft, *kl_keys)
+    else:
+        draft.used |= set(kl_keys)
+    if draft.flag("algorithm.use_kl_in_reward"):
+        draft.leave("algorithm.use_kl_in_reward", "steadyrl has a KL only in the loss")
+    else:
+        draft.used |= {"algorithm.kl_ctrl", "algorithm.kl_penalty"}
+    draft.put({"algorithm.dynamic_sampling": draft.flag(FILTERS)})

@@ -1,0 +1,96 @@
+"""Counts a config's rows and its repeated prompts, where the data is a file at hand."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadyrl.audit.configs.python_values import Record
+from steadyrl.audit.configs.settings import Origin, Unknown
+from steadyrl.audit.configs.source import joined
+from steadyrl.audit.frameworks.common import DataKeys
+from steadyrl.audit.frameworks.sheet import Sheet
+
+MAX_SCANNED_BYTES = 200_000_000  # above this, Parquet is only counted and other formats are not read
+
+
+@dataclass(frozen=True)
+class Counted:
+    rows: int
+    distinct_prompts: int | None
+    origin: Origin
+
+
+def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
+    """Raises InputError for data that is there and cannot be read."""
+    config = sheet.config
+    if config.rows is not None:
+        return _counted(map(_spelled_prompt, config.rows), config.origin)
+    found = sheet.reader.setting(keys.files) or sheet.reader.setting(keys.files.partition(".")[0])
+    listed = found.value if found and isinstance(found.value, list) else [found.value if found else None]
+    paths = [_at_hand(name, config.folders) for name in listed]
+    files = [path for path in paths if path is not None]
+    if not files or len(files) < len(paths):
+        return None
+    origin = Origin("data", str(files[0]))
+    if sum(path.stat().st_size for path in files) > MAX_SCANNED_BYTES:
+        return Counted(sum(map(_parquet_length, files)), None, origin) if all(map(_is_parquet, files)) else None
+    column = getattr(sheet.reader.setting(keys.prompt_column), "value", None)
+    return _counted(
+        (key for path in files for key in _prompts(path, column if isinstance(column, str) else "prompt")), origin
+    )
+
+
+def _at_hand(name: Any, folders: Iterable[str]) -> Path | None:
+    if not isinstance(name, str) or len(name) > 1000 or "\0" in name:
+        return None
+    for path in (Path(joined(folder, name)).expanduser() for folder in folders if name[:2] == "~/" or name[:1] != "~"):
+        is_data = path.suffix.lower() in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".yaml", ".yml")
+        if (is_data and path.is_file()) or (name.strip("./") and path.is_dir() and _task_files(path)):
+            return path
+    return None
+
+
+def _task_files(folder: Path) -> list[Path]:
+    from steadyrl.tasks.yaml_rows import task_files
+
+    return task_files(folder)
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def _parquet_length(path: Path) -> int:
+    from steadyrl.tasks.sources import parquet_length
+
+    return parquet_length(path)
+
+
+def _prompts(path: Path, column: str) -> Iterator[str | None]:
+    from steadyrl.core.recipe import Data
+    from steadyrl.tasks.rows import folded
+    from steadyrl.tasks.sources import read_rows
+
+    for row in read_rows(str(path.absolute()), Data(train="-", prompt_column=column), {column}, {}):
+        values = {folded(name): value for name, value in row.values.items()}
+        shown = [values.get(name) for name in (folded(column), "image", "images")]
+        yield None if shown[0] is None else json.dumps(shown, default=hash)
+
+
+def _spelled_prompt(row: Any) -> str | None:
+    if isinstance(row, Record) and "prompt" in row.fields:
+        row = row.fields["prompt"].value
+    if isinstance(row, list):
+        row = [{key: one.value for key, one in m.fields.items()} if isinstance(m, Record) else m for m in row[:100]]
+    parts = (
+        [part for m in row for part in (m.values() if isinstance(m, dict) else [m])] if isinstance(row, list) else [row]
+    )
+    return repr(parts) if not any(isinstance(part, Unknown | Record | list) for part in parts) else None
+
+
+def _counted(prompts: Iterable[str | None], origin: Origin) -> Counted:
+    counts = Counter(None if prompt is None else hash(prompt) for prompt in prompts)
+    return Counted(counts.total(), None if None in counts else len(counts), origin)

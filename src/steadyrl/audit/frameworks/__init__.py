@@ -1,0 +1,1 @@
+"""What each framework does with a config: its keys and defaults by version, its arithmetic and its refusals."""

@@ -1,0 +1,47 @@
+"""The frameworks by name, and which version of each a config is read for."""
+
+import importlib
+import importlib.metadata
+from dataclasses import dataclass
+from typing import Literal
+
+from steadyrl.audit.frameworks.common import Framework
+from steadyrl.audit.frameworks.keys import Version, parse_version
+from steadyrl.core.errors import InputError, did_you_mean
+
+_MODULES = {"steadyrl": "own", "trl": "trl", "verl": "verl", "easyr1": "easyr1", "nemo-rl": "nemo"}
+_ALIASES = {"nemo": "nemo-rl", "nemorl": "nemo-rl", "nemo_rl": "nemo-rl", "easy-r1": "easyr1", "open-r1": "trl"}
+
+
+@dataclass(frozen=True)
+class Release:
+    text: str
+    number: Version
+    chosen: Literal["given", "installed", "newest known"]
+
+
+def framework_named(name: str) -> Framework:
+    """Imported one at a time, since steadyrl's own takes pydantic, which takes a while."""
+    if (module := _MODULES.get(_ALIASES.get(name.lower(), name.lower()))) is None:
+        raise InputError(f"There is no framework called {name}. {did_you_mean(name, _MODULES)}")
+    framework: Framework = importlib.import_module(f"steadyrl.audit.frameworks.{module}").FRAMEWORK
+    return framework
+
+
+def choose_release(framework: Framework, given: str | None) -> Release:
+    if given is not None:
+        if (number := parse_version(given)) is None:
+            raise InputError(f"{given} is not a version. Write it as in {framework.newest.partition('+')[0]}.")
+        return Release(given, number, "given")
+    if (text := _installed(framework)) and (number := parse_version(text)):
+        return Release(text, number, "installed")
+    return Release(framework.newest, parse_version(framework.newest) or (), "newest known")
+
+
+def _installed(framework: Framework) -> str | None:
+    try:
+        metadata = importlib.metadata.metadata(framework.distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    is_easyr1 = "easyr1" in str(metadata).lower()[:3000] and metadata["Version"].startswith("0.3.")
+    return metadata["Version"] if is_easyr1 == (framework.name == "easyr1") else None
