@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,16 +71,28 @@ def check(
     if (devices is not None and devices < 1) or (rows is not None and rows < 0):
         raise InputError("--devices should be 1 or more, and --rows 0 or more.")
     alone = len(named) == 1 and not Path(named[0]).is_dir() and not skip_others
-    explanations: list[Explanation] = []
+    found: list[tuple[Config, bool]] = []
     unreadable: list[Finding] = []
-    for path, is_named in _files(named, skip_others):
+
+    @contextmanager
+    def reading(path: str | None) -> Iterator[None]:
         try:
-            for config in find_configs(path, overrides, framework, variables, is_named):
-                explanations.append(work_out(config, framework_version, devices, rows).explanation)
+            yield
         except InputError as error:
             if alone:
                 raise
             unreadable.append(Finding("unreadable", "error", str(error), None, path))
+
+    for path, is_named in _files(named, skip_others):
+        with reading(path):
+            found += [(config, is_named) for config in find_configs(path, overrides, framework, variables, is_named)]
+    # A file that a script completes would be missing keys if it were judged alone.
+    completed = {Path(base).resolve() for config, _ in found for base in config.bases}
+    explanations: list[Explanation] = []
+    for config, is_named in found:
+        if is_named or Path(str(config.origin.file)).resolve() not in completed:
+            with reading(config.origin.file):
+                explanations.append(work_out(config, framework_version, devices, rows).explanation)
     if not (explanations or unreadable or skip_others):
         raise InputError(f"No GRPO config was found in {', '.join(named)}. Name a file, with --framework if need be.")
     return Checked(tuple(explanations), tuple(unreadable))

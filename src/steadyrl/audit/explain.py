@@ -1,6 +1,6 @@
 """From one config to its figures and findings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from steadyrl.audit.configs.settings import Config, Origin, Setting, Unknown
@@ -11,6 +11,7 @@ from steadyrl.audit.frameworks.common import Framework
 from steadyrl.audit.frameworks.keys import parse_version
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure, Problem, Reader, Sheet
 from steadyrl.audit.spelling import check_keys
+from steadyrl.core import text
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 
@@ -57,7 +58,7 @@ def work_out(config: Config, version: str | None, devices: int | None, rows: int
     facts = {name: Setting(n, Origin("flag")) for name, n in ((DEVICES, devices), (ROWS, rows)) if n is not None}
     if config.devices and devices is None:
         facts[DEVICES] = config.devices
-    findings = _about_the_release(framework, release, config)
+    findings = [*_about_the_release(framework, release, config), *_about_the_launch(config)]
     counted = None
     try:
         counted = count_rows(Sheet(reader, facts), framework.data) if rows is None else None
@@ -100,6 +101,18 @@ def _about_the_release(framework: Framework, release: Release, config: Config) -
     known = f"{'.'.join(map(str, framework.oldest))} to {framework.newest}"
     message = f"{framework.title} is known from {known}, so {release.text} is read by the nearest rules."
     return [Finding("unknown-version", "note", message, None, *_place(config.origin))]
+
+
+def _about_the_launch(config: Config) -> Iterator[Finding]:
+    if config.cut_short:
+        message = "The launch command ends above this line, so these arguments and those below are never passed."
+        fix = "End the line above with a backslash, with no space or comment after it."
+        yield Finding("lost-arguments", "warning", message, fix, *_place(config.cut_short))
+    if config.entry and config.entry == config.origin.file:
+        message = "This script takes its settings from its command line, so these are TRL's defaults and the overrides."
+        yield Finding(
+            "settings-elsewhere", "note", message, "Check the script that launches it.", *_place(config.origin)
+        )
 
 
 def _over_device_counts(sheet: Sheet, rerun: Rerun) -> list[Finding]:
@@ -153,9 +166,10 @@ def _unknowns(sheet: Sheet) -> list[Finding]:
 def _repeats(sheet: Sheet, counted: Counted | None, framework: Framework) -> list[Finding]:
     if counted is None or counted.distinct_prompts in (None, counted.rows):
         return []
+    distinct = text.counted(counted.distinct_prompts or 0, "distinct prompt")
     effect = "Each copy gets a group of its own, which multiplies that prompt's rollouts"
     if framework.data.merges_duplicates:
         effect = "Copies in one step merge into one larger group"
-    message = f"The data's {counted.rows} rows hold {counted.distinct_prompts} distinct prompts. {effect}."
+    message = f"The data's {counted.rows} rows hold {distinct}. {effect}."
     fix = "Remove the copies. If they are there to fill a batch, make the batch smaller."
     return [Finding("duplicate-prompts", "warning", message, fix, *_place(counted.origin))]

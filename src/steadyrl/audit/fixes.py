@@ -52,7 +52,8 @@ def _nearest(key: str, problem: Problem, tolerated: frozenset[str] | None, sheet
         errors = {one.check for one in left if one.finding.severity == "error"}
         return all(one.check != problem.check for one in left) and (tolerated is None or errors <= tolerated)
 
-    candidates = _candidates(int(now), sheet)
+    splits_a_model = key.endswith(("parallel_size", "ulysses_size"))  # and so must divide its heads or layers
+    candidates = {2**power for power in range(8)} if splits_a_model else _candidates(int(now), sheet)
     for side in (sorted((v for v in candidates if v < now), reverse=True), sorted(v for v in candidates if v > now)):
         if (found := next(filter(works, side), None)) is not None:
             yield found

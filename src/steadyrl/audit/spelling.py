@@ -65,7 +65,7 @@ def _misspelt(key: str, every: list[str], sheet: Sheet, framework: Framework) ->
     listed_whole = framework.keys.effect(key) != "unknown"  # its section is known, and not its keys
     closed = not listed_whole and ("" in framework.closed_sections or section in framework.closed_sections)
     siblings = {name.rpartition(".")[2]: name for name in every if name.rpartition(".")[0] == section}
-    near = difflib.get_close_matches(leaf.lower(), siblings, n=1, cutoff=0.6 if closed else _NEAR)
+    near = difflib.get_close_matches(leaf.lower(), siblings, n=1, cutoff=0.78 if closed else _NEAR)
     meant = siblings[near[0]] if (near and not _is_a_relative(leaf, near[0])) or (near and closed) else None
     if meant is None and not listed_whole:  # perhaps it is in the wrong section, or the section is misspelt
         same_leaf = [name for name in every if name.endswith(f".{leaf}") or name == leaf]

@@ -33,6 +33,10 @@ class Composer:
         found = self._documents.items()
         return tuple((key, Origin("file", path, line)) for path, document in found for key, line in document.repeats)
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(self._documents)
+
     def flat(self, path: str) -> Settings:
         """One file alone."""
         if path not in self._documents:

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from steadyrl.audit.configs.arguments import Argument, apply, parse_arguments
 from steadyrl.audit.configs.composition import STOCK_BASES, STRATEGY, Composer, stock_base
@@ -22,8 +23,10 @@ _PROGRAM = re.compile(r"(verl|recipe|trl|open_r1)(\.\w+)+|\S+\.py")
 def read_script(source: Source, path: str, variables: Mapping[str, str]) -> list[Config]:
     commands = Script(source, path, variables).follow(read_text(source, path))
     configs: list[Config] = []
-    for command in commands:
-        configs += _Launch(source, command, variables).configs()
+    for command, following in zip_longest(commands, commands[1:]):
+        stray = following and following.words and re.match(r"\+*\w+(\.\w+)+=|--\w", following.words[0].text)
+        found = _Launch(source, command, variables).configs()
+        configs += [replace(config, cut_short=following.origin if stray else None) for config in found]
         if len(configs) > MAX_LAUNCHES:
             raise InputError(f"{path} starts over {MAX_LAUNCHES} runs. Give a script with fewer.")
     return configs
@@ -99,6 +102,7 @@ class _Launch:
             repeats=self._composer.repeats,
             variables=self._variables,
             folders=self._folders,
+            bases=self._composer.files,
         )
 
     def _hydra_base(self) -> Settings:

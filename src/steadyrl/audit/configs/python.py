@@ -78,6 +78,7 @@ class _Module:
         self._depth = self._statements = 0
         self._returned: list[Setting] = []
         self._guarded = False  # within a function or under `if __name__`, so that importing the file starts nothing
+        self._parser: Record | None = None
         self.configs: list[Record] = []
         self.trainers: dict[int, Record] = {}  # by the id of their config
 
@@ -86,6 +87,8 @@ class _Module:
         for name, function in list(self._functions.items()):
             if name not in self._followed:
                 self._call_function(function, Record(name))
+        if self._parser and not self.configs:  # the script takes its settings from its command line
+            self.configs.append(self._parser)
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -201,8 +204,8 @@ class _Module:
             call.fields["guarded"] = Setting(self._guarded, call.origin)
             if config := call.fields.get("args") or call.fields.get("2"):
                 self.trainers[id(config.value)] = call
-        elif name.endswith("Parser") and any(CONFIG_CLASS in ast.unparse(argument) for argument in node.args):
-            self.configs.append(Record("parsed", origin=call.origin))
+        elif name in ("TrlParser", "HfArgumentParser"):
+            self._parser = Record("parsed", origin=call.origin)
         elif name == "add_argument":
             self._option(call)
         elif name in ("parse_args", "parse_known_args"):

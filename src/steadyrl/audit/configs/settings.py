@@ -138,4 +138,6 @@ class Config:
     rows: tuple[Any, ...] | None = None  # the dataset, where a Python file spells it out
     folders: tuple[str, ...] = ()  # where its relative paths may start
     overrides: tuple[str, ...] = ()  # as they were typed; they are in `settings` too
+    bases: tuple[str, ...] = ()  # the files that a launch builds on
+    cut_short: Origin | None = None  # where a launch's arguments go on after its command has ended
     before_overrides: Settings | None = None

@@ -83,7 +83,7 @@ def _data_parallel_ranks(sheet: Sheet, devices: Term) -> Term:
     together = sheet.size(keys[0])
     for key in keys[1:]:
         together *= sheet.size(key)
-    sheet.must_divide(devices, together, _AT_START, *keys[:2])
+    sheet.must_divide(devices, together, _AT_START, *keys[:2], NODES)
     unknown = (devices % together).value or megatron is None or (megatron and dtensor)
     return sheet.figure("data_parallel_ranks", Term(None, "?") if unknown else devices / together)
 

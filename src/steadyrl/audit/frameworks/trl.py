@@ -81,7 +81,7 @@ def _odd_updates(sheet: Sheet, updates: Term, per_update: Term, group: Term, par
             f"A step makes {spelled(updates.value)} updates, so an update mixes the rollouts of several generations."
         )
         sheet.warn("fractional-updates", message, ACCUMULATION, fix)
-    elif per_update.below(group) and sheet.version >= (0, 15):
+    elif per_update.below(group) and updates.value > 1 and sheet.version >= (0, 15):
         message = (
             f"A step makes {updates.value} updates of {per_update.value} rollouts each, which is less than a group."
         )

@@ -1,0 +1,115 @@
+"""Converted recipes: the same plan, the same loss, and an account of every setting."""
+
+import json
+from pathlib import Path
+
+import jinja2
+import pytest
+
+import steadyrl
+from steadyrl.core.errors import InputError
+from steadyrl.core.recipe_file import load_recipe
+from tests.audit.test_cases import CASES, check
+from tests.support.tiny import DEVICE, Recorder, model_folder
+
+EASYR1 = """
+data:
+  train_files: owner/sums@train
+  val_files: owner/sums@test
+  prompt_key: problem
+  format_prompt: ./examples/prompts/sums.jinja
+  max_prompt_length: 64
+  max_pixels: 1000000
+algorithm: {use_kl_loss: true, kl_penalty: low_var_kl, kl_coef: 1e-2, online_filtering: true, filter_key: accuracy}
+worker:
+  actor: {global_batch_size: 128, padding_free: true, optim: {lr: 3e-4, strategy: adamw_bf16}}
+  rollout: {n: 5}
+  reward: {reward_function: "./examples/rewards/math.py:compute_score"}
+trainer: {experiment_name: sums}
+"""
+REWARD = """
+REWARD_TYPE = "batch"
+def compute_score(reward_inputs):
+    sums = [sum(map(ord, one["response"])) for one in reward_inputs]
+    return [{"overall": value % 5, "accuracy": value % 3} for value in sums]
+"""
+WHOLE_UPDATES = [case for case in CASES if case["expect"].get("updates_per_step", 0.5) % 1 == 0]
+
+
+@pytest.mark.parametrize("case", WHOLE_UPDATES, ids=lambda case: case["id"])
+def test_the_recipe_has_the_configs_plan(case):
+    theirs = check(case).plan
+    options = {key: case.get(key) for key in ("framework", "framework_version", "devices")}
+    converted = steadyrl.convert("config.yaml", **options)
+    Path("recipe.yaml").write_text(converted.text)
+    if "group-of-one" in case["id"]:
+        assert any("batch.group_size is 1" in line for line in converted.to_do)
+        return
+    ours = steadyrl.check("recipe.yaml").plan
+    for key in ("prompts_per_step", "rollouts_per_step", "updates_per_step", "clip_low", "clip_high", "averaging"):
+        assert ours[key] == theirs[key]
+
+
+def test_an_easyr1_config_converts_and_trains_with_its_own_template_and_reward():
+    files = {"config.yaml": EASYR1, "prompts/sums.jinja": "{{ content | trim }} think", "rewards/math.py": REWARD}
+    for name, text in files.items():
+        (path := Path("repo/examples", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    Path("out").mkdir()
+    converted = steadyrl.convert("repo/examples/config.yaml", folder=Path("out"))
+    Path("out/recipe.yaml").write_text(converted.text)
+    recipe = load_recipe("out/recipe.yaml")
+    algorithm = recipe.algorithm
+    assert (algorithm.clip_high, algorithm.dual_clip, algorithm.kl_coef, algorithm.averaging) == (0.3, 3, 0.01, "token")
+    assert (recipe.optimizer.lr, recipe.optimizer.weight_decay, recipe.batch.updates_per_step) == (3e-4, 0.01, 4)
+    assert {(one.key.rpartition(".")[2], one.effect) for one in converted.not_carried} == {
+        *((key, "learning") for key in ("max_pixels", "strategy", "filter_low", "filter_high")),
+        *[("padding_free", "resources"), ("experiment_name", "none")],
+    }
+
+    Path("sums.jsonl").write_text("".join(json.dumps({"problem": f" {n} ", "answer": n}) + "\n" for n in range(4)))
+    overrides = [f"model.name={model_folder()}", f"model.device={DEVICE}", "data.train=sums.jsonl", "data.eval=null"]
+    overrides += ["batch.prompts_per_step=2", "sampling.max_new_tokens=8", "run.steps=1", "run.output=run"]
+    result = steadyrl.train("out/recipe.yaml", overrides, callbacks=[recorder := Recorder()], quiet=True)
+    assert recorder.model_plan.first_prompt.text == "<s>user:0 think\nassistant:"
+    assert result.metrics["grad_norm"] > 0 and "rewards/compute_score/accuracy" in result.metrics
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_trl_script_lends_its_rewards_only_if_importing_it_starts_nothing(guarded):
+    Path("extra.py").write_text("def tidy(completions): ...")
+    Path("train.py").write_text(
+        "from extra import tidy\ndef score(completions): ...\ndef main():\n"
+        "    args = GRPOConfig(loss_type='cispo', epsilon_high=4.0, max_steps=20, num_iterations=2, warmup_steps=4,\n"
+        "                      reward_weights=[1, 0.5], hub_token='hf_abcdefgh', repetition_penalty=1.1)\n"
+        "    data = load_dataset('owner/name', 'main', split='train[:9]')\n"
+        "    GRPOTrainer('owner/model', [score, tidy], args, train_dataset=data, peft_config=LoraConfig(r=4)).train()\n"
+        + ("if __name__ == '__main__':\n    main()" if guarded else "main()")
+    )
+    converted = steadyrl.convert("train.py", devices=2)
+    Path("recipe.yaml").write_text(converted.text)
+    recipe = load_recipe("recipe.yaml")
+    rewards = [(Path(one.function).name, one.weight) for one in recipe.rewards]
+    assert rewards == [("train.py:score", 1)] * guarded + [("extra.py:tidy", 0.5)]
+    assert guarded != any("would start its training" in line for line in converted.to_do)
+    assert (recipe.model.name, recipe.model.lora.rank, recipe.data.train) == ("owner/model", 4, "owner/name@train[:9]")
+    assert (recipe.algorithm.clipping, recipe.algorithm.clip_high) == ("weight", 3)
+    assert (recipe.run.steps, recipe.optimizer.warmup_steps, recipe.batch.prompts_per_step) == (10, 2, 2)
+    assert [one.key for one in converted.not_carried] == ["hub_token", "repetition_penalty"]
+    assert "hf_abcdefgh" not in converted.text
+
+
+def test_a_nemo_prompt_file_becomes_a_template():
+    Path("cot.txt").write_text("Solve {} in \\boxed{{}}.")
+    Path("nemo.yaml").write_text(
+        "grpo: {}\npolicy: {train_global_batch_size: 512}\ndata: {default: {prompt_file: cot.txt, env_name: math}}"
+    )
+    template = steadyrl.convert("nemo.yaml").recipe["data"]["template"]
+    assert jinja2.Template(template).render(content="it") == Path("cot.txt").read_text().format("it")
+
+
+def test_sizes_that_are_unknown_are_asked_for():
+    Path("run.sh").write_text("python3 -m verl.trainer.main_ppo data.train_batch_size=$N")
+    with pytest.raises(InputError, match="--var N=VALUE"):
+        steadyrl.convert("run.sh")
+    assert steadyrl.convert("run.sh", variables={"N": "512"}).recipe["batch"]["updates_per_step"] == 2
