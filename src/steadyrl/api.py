@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from steadyrl.bridges.derived_config import derive_arguments, refuse_inexpressible
 from steadyrl.bridges.engine import TrlEngine
 from steadyrl.bridges.versions import require_trl
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.recipe_file import load_recipe
@@ -48,20 +49,14 @@ def train(
     job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections)
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
     project_folder = job.file.absolute().parent if job.file else Path.cwd()
-    folder = RunFolder(_output(job, resume))
     result = None
     try:
-        bridge = TrlEngine(job.recipe, folder.path, trl_config) if job.recipe.run.trainer == "trl" else None
-        result = launch(
-            bridge.recipe if bridge else job.recipe,
-            bridge or Engine(),
-            job.objects,
-            listeners,
-            folder,
-            project_folder,
-            resume,
-            allow_changes,
-        )
+        engine = Engine()
+        if job.recipe.run.trainer == "trl":
+            engine = bridge = TrlEngine(job.recipe, trl_config)
+            job = replace(job, recipe=bridge.recipe)
+        folder = RunFolder(_output(job, resume))
+        result = launch(job.recipe, engine, job.objects, listeners, folder, project_folder, resume, allow_changes)
     finally:
         listeners.tell(lambda callback: callback.on_end(result))
     return result
@@ -86,7 +81,10 @@ def evaluate(
 
         policy = load_policy(setup.recipe, setup.card, listeners.notify)
         sampler = setup.make_sampler(policy, listeners.notify)
-        return evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
+        evaluation = evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
+    if evaluation.outcomes.keys() == {"env_failed"}:
+        raise RunError("The environment failed in every episode, so there is no score. Mend it.")
+    return evaluation
 
 
 def verify(

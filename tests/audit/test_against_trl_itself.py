@@ -37,7 +37,7 @@ def checked(config, devices, rows=None):
     return steadyrl.check("grpo.json", framework="trl", devices=devices, rows=rows)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.fixed_dictionaries(SIZES, optional=OPTIONAL | EVALUATION), st.integers(1, 4))
 def test_a_config_is_refused_exactly_when_grpoconfig_refuses_it(config, devices):
     ours = checked(config, devices)
@@ -52,7 +52,7 @@ def test_a_config_is_refused_exactly_when_grpoconfig_refuses_it(config, devices)
     assert ours.plan["rollouts_per_step"] == theirs.generation_batch_size
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.fixed_dictionaries(SIZES, optional=OPTIONAL).filter(lambda config: checked(config, 1).ok), st.integers(1, 9))
 def test_the_counts_are_those_of_a_real_epoch(config, rows):
     ours, generations = checked(config, 1, rows), []

@@ -164,6 +164,35 @@ def test_an_update_for_each_rollout_is_made_as_asked_and_pointed_out():
     assert "4 updates a step" in recorder.messages("trl-updates-split-groups")[0]
 
 
+def test_a_dict_leaves_the_schedule_and_the_sizes_that_it_does_not_name():
+    optimizer = {"schedule": "cosine", "warmup_steps": 1, "final_lr_share": 0.5}
+    train("ours", optimizer=optimizer)
+    train(
+        "theirs",
+        optimizer=optimizer,
+        trl_config={"logging_steps": 5, "max_steps": 3},
+        callbacks=[recorder := Recorder()],
+    )
+    assert [line["lr"] for line in metrics("theirs")] == [line["lr"] for line in metrics("ours")]
+    assert not recorder.messages("trl-config-wins")
+    assert train("epochs", data=ROWS[:4], trl_config={"num_train_epochs": 3}).steps == 6
+
+
+def test_an_own_config_saves_into_the_run_folder_and_resumes_with_its_new_settings():
+    options = {"lr_scheduler_type": "linear", "learning_rate": 0.004, "save_strategy": "steps", "save_steps": 1}
+    train(None, trl_config=own(**options))
+    assert sorted(path.name for path in Path("out/checkpoints").iterdir()) == ["step-000001", "step-000002"]
+    with pytest.raises(InputError, match="Pass it again"):
+        train("out", ["run.trainer=trl"], resume=True)
+    with pytest.raises(InputError, match="its optimiser is AdamW"):
+        train(None, trl_config=own(**options, optim="sgd"), resume=True, allow_changes=True)
+    train(None, trl_config=own(**options | {"learning_rate": 0.04, "max_steps": 4}), resume=True, allow_changes=True)
+    assert [line["lr"] for line in metrics("out")] == pytest.approx([0.004, 0.002, 0.02, 0.01])
+    Path("out/checkpoints/step-000004/optimizer.pt").write_text("torn")
+    with pytest.raises(InputError, match="is damaged"):
+        train(None, trl_config=own(**options | {"max_steps": 5}), resume=True, allow_changes=True)
+
+
 def test_arguments_in_a_dict_are_laid_over_the_recipe():
     ours = train("ours", optimizer={"eps": 1e-3}, algorithm={"averaging": "token", "kl_coef": 0.2})
     theirs = train("theirs", optimizer={"eps": 1e-3}, trl_config={"loss_type": "dapo", "beta": 0.2})
@@ -178,6 +207,8 @@ def test_arguments_in_a_dict_are_laid_over_the_recipe():
         ({"top_p": 0.9}, "top_p is 0.9"),
         ({"use_vllm": True}, "use_vllm is True"),
         ({"reward_weights": [2.0]}, "reward_weights"),
+        ({"loss_type": "gpro"}, "Did you mean grpo"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "TRL refuses this run"),
         ({"steps_per_generation": 1, "gradient_accumulation_steps": 2}, "straddle"),
     ],
 )

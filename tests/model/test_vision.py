@@ -196,6 +196,7 @@ def test_pixel_limits_set_the_token_count_and_are_saved_with_the_model(family, l
     [
         (ROWS, {"data": {"max_prompt_tokens": 40}}, r"row 3: the prompt is too long.*max_pixels"),
         ([{"prompt": "a <|image_pad|>"}], {}, r"row 1: .*holds <\|image_pad\|> 1 times, for 0 images"),
+        ([{"prompt": "a <image>", "img": "a.png"}], {}, "row 1: .*has no image. Set data.image_column"),
         ([{"prompt": "a", "image": picture(0, 900, 2)}], {}, "row 1: .*cannot take an image of 900 x 2"),
         (ROWS, {"model": {"vision": {"max_pixels": 32}}}, "It is an area"),
         (ROWS, {"data": {"chat_template": "{{ messages[0].role }}"}}, "row 2: .*does not show images"),
@@ -212,6 +213,13 @@ def test_a_row_that_the_model_cannot_take_is_named_before_the_weights_load(rows,
             callbacks=[recorder],
         )
     assert recorder.model_plan is None
+
+
+def test_images_under_another_name_are_pointed_out():
+    train_vision(
+        data=[{"prompt": "a", "shot": picture(0)}], callbacks=[recorder := Recorder()], overrides=["run.steps=1"]
+    )
+    assert [one.fix for one in recorder.findings if one.rule == "no-images"] == ["Set data.image_column to shot."]
 
 
 def test_a_text_model_refuses_images():

@@ -112,6 +112,39 @@ def test_how_an_episode_ends_and_what_it_earns(env, task, replies, outcome, rewa
         assert (len(episode.turns), episode.outcome, episode.reward) == (len(replies), outcome, reward)
 
 
+def test_an_async_environment_with_its_own_kinds_of_text_and_a_misspelt_milestone():
+    Path("mine.py").write_text(
+        "import enum\nfrom steadyrl import Observation\nM = enum.StrEnum('M', ['Opened'])\nclass Mine:\n"
+        "    def __init__(self, action_names): self.names = action_names\n"
+        "    async def reset(self, task, seed): return Observation(M.Opened)\n"
+        "    async def step(self, reply): return Observation(reward=len(self.names), done=True, milestones=M.Opened)\n"
+    )
+    with stage({"name": "mine.py", "args": {"action_names": ["a", "b"]}}, {"milestones": ["open"]}) as on:
+        assert on.play("a")[0].reward == 2
+        assert "'opened'" in on.recorder.messages("unknown-milestone")[0]
+
+
+@pytest.mark.parametrize(
+    ("seen", "outcome", "shown"),
+    [
+        (Observation(), "turn_limit", 0),
+        (Observation(image=picture(5, 200, 100), unparseable=True), "turn_limit", 5),
+        (Observation(image=picture(0, 900, 2)), "env_failed", 0),
+    ],
+)
+def test_the_screen_after_an_odd_observation(seen, outcome, shown):
+    odd = type("Odd", (Screen,), {"step": lambda self, action: seen})
+    with stage({"name": odd, "max_turns": 2, "on_unparseable": "continue"}) as on:
+        (episode,) = on.play("WAIT()", "WAIT()")
+        assert (episode.outcome, episode.turns[-1].prompt.images[0].open()) == (outcome, picture(shown, 200, 100))
+
+
+def test_a_task_is_measured_with_its_wording():
+    data = {"train": [{"prompt": "a"}, {"prompt": "b" * 30}], "max_prompt_tokens": 80, "overlong": "drop"}
+    with stage({"name": Echo, "wording": {"guidance": "g" * 30}}, data=data) as on:
+        assert len(on.setup.tasks) == 1
+
+
 def test_reward_functions_see_the_transcript_and_add_to_the_environments():
     def length(completion, transcript):
         return len(transcript) + (completion == transcript[-1]["reply"] == "end") * 10

@@ -25,6 +25,10 @@ def test_the_messages_are_a_system_prompt_then_image_goal_history_and_guidance()
     assert user == {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
 
 
+def test_the_history_is_as_short_as_in_training():
+    assert build_agent_messages("a", [CLICK] * 7, images=["screen"]) == build_agent_messages("a", [str(CLICK)] * 4)
+
+
 def test_the_wording_can_be_replaced():
     wording = {"system": "", "goal": "Ziel {}: {instruction}", "history": "", "guidance": "Los."}
     assert build_agent_messages("a", ["WAIT()"], observation="b", images=0, wording=wording) == [
@@ -45,6 +49,7 @@ def test_the_wording_can_be_replaced():
         ('SCROLL("Down")', Action("scroll", 0.5, 0.5, (50, 25), direction="down")),
         *((reply, None) for reply in ("", "done", "CLICK(x=0.XX, y=0.XX)", "CLICK(x=120, y=30)", "CLICK(x=0.5")),
         *((reply, None) for reply in ("CLICK(True, 0)", "TYPE()", "SCROLL(left)", "TYPE(open('made', 'w'))")),
+        *((reply, None) for reply in ("right click(0, 0)", 'CLICK(0, 0, button="right")', "SCROLL(down, amount=5)")),
         ("CLICK(" * 5000, None),
     ],
     ids=lambda value: str(value)[:30],
@@ -82,9 +87,10 @@ def from_folder(**files):
 def test_a_folder_of_yaml_files_is_read_whole_and_in_order():
     tasks = from_folder(
         b_YML="\ufeffname: Close it\r\nmax_steps: 4\r\nmilestones: [a, {name: b, reward: 2}]\r\n",
-        a_yaml="prompt: Open it\nname: opening\n",
+        a_yaml="prompt: Open it\nname: opening\nimage: ubuntu:22.04\n",
         more__c_yaml="- {instruction: One}\n- {page: two, seed: 7}\n",
         notes_md="not a task",
+        files__people_csv="name\nAnn\n",
     )
     assert [task.prompt for task in tasks] == ["Open it", "Close it", "One", ""]
     assert (tasks[1].columns["id"], Path(tasks[3].place).name) == ("b", "c.yaml:2")

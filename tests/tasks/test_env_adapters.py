@@ -40,6 +40,7 @@ async def secret(*, task):
         ("Let's see: `add(2)`, then add(7)", "Result: 3"),
         ('<tool_call>{"name": "add", "arguments": {"a": 2, "b": 2}}</tool_call>', "Result: 4"),
         ("secret(task={'answer': 'mine'})", 'Result: {"word": "tea"}'),
+        ('{"name": "add", "arguments": "{\\"a\\": 7}"}', "Result: 8"),
         ("add()", "Error: TypeError: add() missing 1 required positional argument: 'a'"),
     ],
 )
@@ -66,6 +67,8 @@ def test_a_file_of_tools_with_a_reward_on_the_final_answer():
         assert "tools:\ndouble(n)\nTo use" in episode.turns[0].prompt.text
         assert "Result: 8" in episode.turns[1].prompt.text
         assert (episode.rewards, episode.reward) == ({"exact_match": 1}, 1)
+    with stage({"tools": "tools.py", "max_turns": 1}, rewards={"function": "regex", "args": {"pattern": "4"}}) as on:
+        assert on.play("double(4)")[0].reward == 0  # a call is no answer
 
 
 def test_frozen_lake_is_won_by_naming_its_actions():
@@ -77,7 +80,10 @@ def test_frozen_lake_is_won_by_naming_its_actions():
         assert on.play("upwards")[0].outcome == "unparseable"
 
 
-@pytest.mark.parametrize(("name", "reply", "action"), [("CartPole-v1", "push 1", 1), ("Pendulum-v1", "9.5", [2.0])])
+@pytest.mark.parametrize(
+    ("name", "reply", "action"),
+    [("CartPole-v1", "push 1", 1), ("Pendulum-v1", "9.5", [2.0]), ("Pendulum-v1", "-.5", [-0.5])],
+)
 def test_rewards_are_gymnasiums_own(name, reply, action):
     import gymnasium
 

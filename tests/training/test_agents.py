@@ -81,6 +81,13 @@ def test_failed_episodes_stay_out_of_the_baseline_even_if_a_step_has_no_other(tr
     assert (second["endings/env_failed"], second["reward"], second["updates"]) == (8, None, 0)
 
 
+@pytest.mark.parametrize("command", [steadyrl.train, steadyrl.evaluate, steadyrl.verify])
+def test_no_command_succeeds_on_an_environment_that_always_fails(project, command):
+    broken = type("Broken", (), {"reset": lambda *_: "ready", "step": lambda *_: ("state", 0, True, False, {})})
+    with pytest.raises(steadyrl.RunError, match="failed in every episode"):
+        command(project, env=broken, quiet=True)
+
+
 def test_a_multi_turn_task_is_learned():
     """The reward comes only after the second turn, and needs a letter from the first half in both."""
 

@@ -69,7 +69,9 @@ def _misspelt(key: str, every: list[str], sheet: Sheet, framework: Framework) ->
     meant = siblings[near[0]] if (near and not _is_a_relative(leaf, near[0])) or (near and closed) else None
     if meant is None and not listed_whole:  # perhaps it is in the wrong section, or the section is misspelt
         same_leaf = [name for name in every if name.endswith(f".{leaf}") or name == leaf]
-        meant = next(iter(difflib.get_close_matches(key, same_leaf, n=1, cutoff=0.8 if section else 0.0)), None)
+        meant = next(
+            iter(difflib.get_close_matches(key, same_leaf, n=1, cutoff=0.8 if section and not closed else 0.0)), None
+        )
     if meant is not None and not (listed_whole and meant in sheet.config.settings and not closed):
         return (
             "misspelt-key",

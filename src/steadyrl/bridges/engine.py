@@ -1,7 +1,8 @@
 """Chooses TRL's GRPOConfig for a run, and makes the trainer that uses it."""
 
 import copy
-from pathlib import Path
+import os
+import shlex
 from typing import TYPE_CHECKING, Any
 
 from steadyrl.bridges.derived_config import derive_arguments, refuse_inexpressible
@@ -12,8 +13,7 @@ from steadyrl.training.launch import Engine
 from steadyrl.training.setup import Setup
 
 if TYPE_CHECKING:
-    from trl import GRPOConfig
-
+    from steadyrl.bridges.own_config import OwnConfig
     from steadyrl.bridges.trainer import TrlTrainer
     from steadyrl.model.policy import Policy
 
@@ -23,18 +23,21 @@ _SIZES = ("per_device_train_batch_size", "generation_batch_size", "gradient_accu
 class TrlEngine(Engine):
     """`recipe` is the one to run: the given one, with whatever a user's own config decides."""
 
-    def __init__(self, recipe: Recipe, folder: Path, own_config: Any = None) -> None:
+    def __init__(self, recipe: Recipe, own_config: Any = None) -> None:
         require_trl()
-        self.recipe, self._folder = recipe, folder
-        self._own: GRPOConfig | None = None
+        self.recipe = recipe
+        self._own: OwnConfig | None = None
         self._findings: list[Finding] = []
         if own_config is None:
             refuse_inexpressible(recipe)
-        else:
-            from steadyrl.bridges.own_config import adopt, read_config
+            return
+        from steadyrl.bridges.adoption import adopt
+        from steadyrl.bridges.own_config import read_config
 
-            self._own = read_config(own_config, recipe, self._surroundings())
-            self.recipe, self._findings = adopt(recipe, self._own)
+        self._own = read_config(own_config, recipe, self._surroundings())
+        self.recipe, self._findings = adopt(recipe, self._own)
+        if isinstance(own_config, str | os.PathLike):
+            self.resume_options = f" --trl-config {shlex.quote(os.fspath(own_config))}"
 
     def check(self, setup: Setup, notify: Notify) -> dict[str, Any]:
         if self._own is None:
@@ -42,36 +45,39 @@ class TrlEngine(Engine):
             sizes = ", ".join(f"{name}={arguments[name]}" for name in (*_SIZES, "num_iterations", "loss_type"))
             notify(Finding("trl-config", "note", f"The GRPOConfig derived from the plan has {sizes}."))
             return {}
-        from steadyrl.bridges.own_config import learning_settings, small_dataset
+        from steadyrl.bridges.adoption import small_dataset
+        from steadyrl.bridges.own_config import BATCH_SIZES
 
-        for finding in filter(None, (small_dataset(self._own, setup.plan.tasks), *self._findings)):
+        too_large = small_dataset(self._own.config, setup.plan.tasks) if self._own.decides(*BATCH_SIZES) else None
+        for finding in filter(None, (too_large, *self._findings)):
             notify(finding)
-        return learning_settings(self._own)
+        return self._own.learning_settings
 
     def make_trainer(self, setup: Setup, policy: "Policy", notify: Notify) -> "TrlTrainer":
+        from transformers.trainer_utils import SaveStrategy
         from trl import GRPOConfig
 
         from steadyrl.bridges.own_config import CHECKPOINTING
         from steadyrl.bridges.trainer import TrlTrainer
 
-        config = copy.copy(self._own) or GRPOConfig(
-            **derive_arguments(setup.recipe, setup.plan), **self._surroundings()
-        )
+        if self._own:
+            config = copy.copy(self._own.config)
+        else:
+            config = GRPOConfig(**derive_arguments(setup.recipe, setup.plan), **self._surroundings())
         config.max_steps = setup.plan.total_updates
+        config.save_strategy = SaveStrategy.NO  # the run folder has the checkpoints
         config._n_gpu = min(1, config.n_gpu)  # or it would wrap the model in DataParallel
         for name in CHECKPOINTING:  # the policy does its own, which needs no training mode
             vars(config)[name] = False
-        return TrlTrainer(setup, policy, notify, config, derived=self._own is None)
+        return TrlTrainer(setup, policy, notify, config, own_schedule=bool(self._own and self._own.decides_schedule))
 
     def _surroundings(self) -> dict[str, Any]:
-        """The device and precision are the recipe's, and the run folder has the logs and checkpoints."""
+        """The device and precision are the recipe's, and the run folder has the logs."""
         from steadyrl.model.loading import choose_device, choose_dtype
 
         device = choose_device(self.recipe.model)
         return {
             "use_cpu": device.type == "cpu",
             "bf16": str(choose_dtype(self.recipe.model, device)) == "torch.bfloat16",
-            "output_dir": str(self._folder / "trl"),
-            "save_strategy": "no",
             "report_to": "none",
         }

@@ -36,15 +36,12 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
         self._processor = processor
         self._loss_scale, self._logprobs = 1.0, torch.empty(0)
         beta, config.beta = config.beta, 0.0  # or TRL would load a second model; the reference is a copy of the weights
-        output, config.output_dir = (
-            config.output_dir,
-            tempfile.gettempdir(),
-        )  # it is made only once there is a use for it
+        config.output_dir = tempfile.gettempdir()  # it would be created, and nothing is written to it
         with policy.as_stock() as model:
             dataset = Dataset.from_dict({"task": list(range(tasks))})
             trained: Any = policy.adapter or model
             super().__init__(trained, scored_elsewhere, config, train_dataset=dataset, processing_class=processor)
-        self.beta, config.beta, config.output_dir = beta, beta, output
+        self.beta = config.beta = beta
 
     def train(self) -> None:
         """Given a tokenizer at this point, transformers would rewrite the model's special tokens to match it."""

@@ -1,11 +1,9 @@
 """Runs one step on our trainer and one on TRL's, and compares what reached the model and the optimiser."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,11 +75,10 @@ def compare_with_trl(setup: Setup, policy: Policy, notify: Notify) -> list[Check
     ours = _Watch(Trainer(setup, policy, notify))
     with ours.watching():
         ours.trainer.run(ours)
-    with tempfile.TemporaryDirectory() as folder:
-        trl = TrlEngine(recipe, Path(folder)).make_trainer(setup, policy, notify)
-        theirs = _Watch(trl, ours.learned_from)
-        with theirs.watching():
-            trl.run(theirs)
+    trl = TrlEngine(recipe).make_trainer(setup, policy, notify)
+    theirs = _Watch(trl, ours.learned_from)
+    with theirs.watching():
+        trl.run(theirs)
 
     assert ours.learned_from is not None
     turns = [turn for group in ours.learned_from.kept for episode in group.episodes for turn in episode.turns]

@@ -1,6 +1,7 @@
 """Our steps inside TRL's training loop: the rollouts and advantages are ours, and the updates are TRL's."""
 
 import math
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,8 @@ from steadyrl.model.policy import Policy
 from steadyrl.training.setup import Setup
 from steadyrl.training.trainer import BaseTrainer, Steps
 
+OPTIMIZER_FILE = "optimizer.pt"
+
 Update = list[list[TrlPass]]  # by micro-batch
 
 
@@ -41,20 +44,20 @@ class _Tally:
 
 
 class TrlTrainer(BaseTrainer):
-    def __init__(self, setup: Setup, policy: Policy, notify: Notify, config: GRPOConfig, derived: bool) -> None:
-        """A `derived` config follows the recipe's schedule; a user's own brings its own."""
+    def __init__(self, setup: Setup, policy: Policy, notify: Notify, config: GRPOConfig, own_schedule: bool) -> None:
+        """Without its `own_schedule`, the config is made to follow the recipe's."""
         super().__init__(setup, policy, notify)
-        self._notify, self._derived = notify, derived
+        self._notify, self._own_schedule = notify, own_schedule
         self._counters = Counters()
         self._reference = policy.snapshot() if config.beta else None
-        self._checkpoint: Path | None = None
         device, theirs = policy.network.device, config.device
         if (device.type, device.index or 0) != (theirs.type, theirs.index or 0):
             raise InputError(f"model.device is {device}, and TRL runs on {theirs}. Choose with CUDA_VISIBLE_DEVICES.")
         processor = setup.card.images.processor if setup.card.images else setup.card.tokenizer
         try:
             self.trl = TurnTrainer(policy, processor, config, setup.plan.tasks, setup.plan.steps_per_epoch)
-        except (ValueError, ImportError, RuntimeError) as error:
+            self.trl.create_optimizer_and_scheduler(config.max_steps)  # now, so that a bad choice fails early
+        except (ValueError, TypeError, ImportError, RuntimeError) as error:
             raise InputError(f"TRL refuses this run: {first_line(error)}") from None
         for printer in (PrinterCallback, ProgressCallback):  # the run has its own display
             self.trl.remove_callback(printer)
@@ -79,19 +82,30 @@ class TrlTrainer(BaseTrainer):
         next(self.trl.micro_steps, None)  # the last step's end
 
     def save_optimizer(self, checkpoint: Path) -> None:
-        self.trl._save_optimizer_and_scheduler(str(checkpoint))
+        """Its moments alone. Rates and other settings come from the config, which may change on a resume."""
+        optimizer = self.trl.optimizer.optimizer  # inside accelerate's wrapper
+        torch.save(
+            {"kind": type(optimizer).__name__, "state": optimizer.state_dict()["state"]}, checkpoint / OPTIMIZER_FILE
+        )
 
     def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
-        if not (checkpoint / "optimizer.pt").is_file():
-            raise InputError("optimizer.pt is missing")
-        self._checkpoint, self._counters = checkpoint, counters
+        optimizer = self.trl.optimizer
+        try:
+            saved = torch.load(checkpoint / OPTIMIZER_FILE, map_location="cpu", weights_only=True)
+            if saved["kind"] != type(optimizer).__name__:
+                raise ValueError(f"its optimiser is {saved['kind']}, and the config's is {type(optimizer).__name__}")
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        except Exception as error:
+            raise InputError(first_line(error)) from None
+        self._counters = counters
 
     def _micro_steps(self, steps: Steps) -> Iterator[Tensor]:
         """TRL asks for one value at a time, and steps its optimiser after an update's last."""
         plan = self.setup.plan
-        if self._checkpoint is not None:  # only now does its optimiser exist
-            self.trl._load_optimizer_and_scheduler(str(self._checkpoint))
-            self.trl.state.global_step = self.steps_done * plan.updates_per_step
+        self.trl.state.global_step = self.steps_done * plan.updates_per_step
+        with warnings.catch_warnings(action="ignore"):  # about stepping a scheduler before its optimiser
+            for _ in range(self.trl.state.global_step):
+                self.trl.lr_scheduler.step()
         while self.steps_done < plan.steps:
             collected = steps.begin_step()
             rollouts = self.advantages(collected)
@@ -167,7 +181,7 @@ class TrlTrainer(BaseTrainer):
 
     def _set_learning_rate(self) -> float:
         optimizer: Any = self.trl.optimizer
-        for group in optimizer.param_groups if self._derived else ():
+        for group in () if self._own_schedule else optimizer.param_groups:
             group["lr"] = learning_rate(self.setup.recipe.optimizer, self.setup.plan, self._counters.updates)
         return float(optimizer.param_groups[0]["lr"])
 

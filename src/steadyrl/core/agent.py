@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from steadyrl.core.fields import ONE_OR_MANY, Args, Count, Real, Seconds, Section, Text, Whole, spelled
 
+HISTORY_TURNS = 4
 MAX_TURNS = 10_000
 MAX_WORKERS = 1024
 
@@ -43,7 +44,7 @@ class EnvSpec(Section):
     weight: Real = 1.0
     actions: Annotated[ActionKind, spelled()] | None = None
     context: Annotated[Literal["transcript", "fresh"], spelled()] | None = None
-    history_turns: Whole = 4
+    history_turns: Whole = HISTORY_TURNS
     max_turns: Annotated[Count, Field(le=MAX_TURNS)] = 10
     stuck_turns: Whole = 3
     on_unparseable: Annotated[Literal["end", "continue"], spelled()] = "end"

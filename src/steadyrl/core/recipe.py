@@ -87,6 +87,13 @@ class Model(Section):
     adapter: Text | None = None
     export: Annotated[Literal["merged", "adapter"], spelled()] = "merged"
 
+    @field_validator("vision", mode="before")
+    @classmethod
+    def _never_off(cls, value: Any) -> Any:
+        if value is False:
+            raise ValueError("cannot be false, since a row's images are always shown. Remove it")
+        return value
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, value: str) -> str:

@@ -11,6 +11,7 @@ from steadyrl.core.errors import InputError, SteadyError, first_line
 from steadyrl.core.pictures import Picture
 from steadyrl.core.recipe import Data
 from steadyrl.model.card import ModelCard
+from steadyrl.model.image_reader import ImageSizeError
 from steadyrl.tasks.messages import template_source
 
 _TOKENS_BEYOND_BYTES = 16  # a BOS token, and the spaces that some tokenizers put after special tokens
@@ -18,10 +19,16 @@ _STAND_IN = "7q0reply0q7"  # marks where a reply ends in what a template renders
 _OPENING: tuple[Message, ...] = ({"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN})
 
 
+class UnusableImage(InputError):
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(f"{place}: {reason}. Crop or replace it.")
+        self.reason = reason
+
+
 class Chat:
     def __init__(self, card: ModelCard, data: Data, stop_tokens: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer = card.tokenizer
-        self._images = card.images
+        self._images, self.sees_images = card.images, card.images is not None
         if data.chat_template is not None:
             tokenizer.chat_template = template_source(data.chat_template)  # so it is also saved with the model
         if card.images:
@@ -119,6 +126,8 @@ class Chat:
             yield
         except SteadyError:
             raise
+        except ImageSizeError as error:
+            raise UnusableImage(place, str(error)) from None
         except Exception as error:  # a chat template raises what it likes
             raise InputError(f"{place}: cannot render the prompt: {first_line(error)}") from None
 

@@ -20,6 +20,10 @@ _PLACEHOLDER = re.compile(r"<.*(image|img|video|vision|row_\d+_col_\d+).*>|\[IMG
 _NOT_PIXELS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
+class ImageSizeError(ValueError):
+    """The processor refuses an image of this shape."""
+
+
 @dataclass(frozen=True)
 class Footprint:
     text: str  # what the placeholder expands to
@@ -47,7 +51,7 @@ class ImageReader:
                 pixels = self.processor.image_processor([[picture.open()]], return_tensors="pt", **tiled)
                 text = self.processor.replace_image_token(pixels, 0)
             except (ValueError, NotImplementedError) as error:
-                raise ValueError(
+                raise ImageSizeError(
                     f"the model cannot take an image of {size[0]} x {size[1]}: {first_line(error)}"
                 ) from None
             self._footprints[size] = Footprint(text, pixels.get("image_grid_thw", [None])[0])

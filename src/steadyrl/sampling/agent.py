@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 
 from steadyrl.core.agent import EnvSpec
 from steadyrl.core.episodes import Episode, Prompt, Task, Turn
-from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Sampling
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted
-from steadyrl.model.chat import Chat
+from steadyrl.model.chat import Chat, UnusableImage
 from steadyrl.sampling.sampler import Request, Sampler
 from steadyrl.tasks.agents.game import Game, Style
 from steadyrl.tasks.agents.pool import EnvPool
 from steadyrl.tasks.agents.worker import Finish
+from steadyrl.tasks.isolation import Lost
 
 MAX_DEAD_WAVES = 5  # an environment that fails in every episode this often in a row stops the run
 MIN_DEAD_EPISODES = 32  # but not before this many episodes, however few run at once
@@ -41,6 +42,7 @@ class Agent:
         self._pool, self._spec, self._style, self._chat = pool, spec, style, chat
         self._workers, self._notify = workers, notify
         self._dead_waves = self._dead_episodes = 0
+        self._misspelt: set[tuple[str, str]] = set()
 
     def play(
         self, sampler: Sampler, seats: Sequence[Seat], settings: Sampling, max_prompt_tokens: int | None
@@ -54,8 +56,11 @@ class Agent:
             self._play_wave(sampler, wave, settings, max_prompt_tokens)
             for one in wave:
                 play = one.game.play()
-                episodes.append(Episode(tuple(one.turns), play.exchanges[-1].reply if one.turns else "", play=play))
+                answered = one.turns and (play.ending == "done" or not self._spec.tools)  # a tool's call is no answer
+                answer = play.exchanges[-1].reply if answered else ""
+                episodes.append(Episode(tuple(one.turns), answer, play=play))
             self._report_failures(wave)
+            self._report_milestones(wave)
         return episodes
 
     def _play_wave(self, sampler: Sampler, wave: list[_Running], settings: Sampling, limit: int | None) -> None:
@@ -85,16 +90,18 @@ class Agent:
         for slot, one in enumerate(wave):
             if one.game.ending:
                 continue
-            prompt = next_prompt(self._chat, one.game, one.turns)
+            try:
+                prompt = next_prompt(self._chat, one.game, one.turns)
+            except UnusableImage as error:
+                one.game.fail(Lost(f"gave an image that cannot be used: {error.reason}", False))
+                continue
             if limit is None or len(prompt.ids) <= limit:
                 sharers.setdefault(prompt, []).append(slot)
             elif one.turns:
                 one.game.ending = "context_full"
             else:
-                raise InputError(
-                    f"{one.seat.task.place}: the first prompt is too long, at {len(prompt.ids)} tokens. The limit is "
-                    f"{limit}. Shorten the observation, or lower model.vision.max_pixels."
-                )
+                what = f"began with a prompt of {len(prompt.ids)} tokens, over the limit of {limit}"
+                one.game.fail(Lost(what, False))
         return sharers
 
     def _report_failures(self, wave: list[_Running]) -> None:
@@ -108,7 +115,24 @@ class Agent:
         if self._dead_waves >= MAX_DEAD_WAVES and self._dead_episodes >= MIN_DEAD_EPISODES:
             raise RunError(f"{cause} It has failed in {self._dead_episodes} episodes in a row. Mend it.")
         message = f"{cause} It is restarted, and {counted(len(failed), 'episode')} had to be left out."
-        self._notify(Finding("env-failed", "warning", message, "If it is only slow, raise env.timeout_seconds."))
+        self._notify(Finding("env-failed", "warning", message, _advice(failed[0].game.failure)))
+
+    def _report_milestones(self, wave: list[_Running]) -> None:
+        for game in (one.game for one in wave if one.game.misspelt and one.game.misspelt not in self._misspelt):
+            assert game.misspelt is not None
+            self._misspelt.add(game.misspelt)
+            message = (
+                f"The environment reports the milestone {game.misspelt[0]!r}, which {game.task.place} does not have."
+            )
+            self._notify(Finding("unknown-milestone", "warning", message, f"Did you mean {game.misspelt[1]!r}?"))
+
+
+def _advice(failure: Lost | None) -> str | None:
+    if failure and failure.timed_out:
+        return "If it is only slow, raise env.timeout_seconds."
+    if failure and "'str' object has no attribute" in failure.what:
+        return 'To be stepped with an Action in place of text, give it `actions = "gui"`.'
+    return None
 
 
 def next_prompt(chat: Chat, game: Game, turns: Sequence[Turn]) -> Prompt:

@@ -64,7 +64,7 @@ class TaskSet:
 def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool = False) -> TaskSet:
     """Read and check every row once."""
     make_task = TaskMaker(data, source_folder(source), agent)
-    rows = read_rows(source, data, make_task.wanted_columns, objects)
+    rows = read_rows(source, data, make_task.wanted_columns, objects, agent)
     if not (tasks := TaskSet(make_task(index, _shallow(row)) for index, row in enumerate(rows))):
         raise InputError(f"{source} holds no rows. Add at least one task.")
     if data.image_column and folded(data.image_column) not in tasks.first_gaps:

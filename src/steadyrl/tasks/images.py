@@ -25,6 +25,8 @@ def to_picture(value: Any, folder: Path | None = None) -> Picture:
             return Picture.checked(_from_data_uri(value))
         if isinstance(value, str) and value.lower().startswith(("http://", "https://")):
             raise ValueError("is a web address, and nothing is downloaded")
+        if isinstance(value, str) and value.startswith(("iVBORw0KGgo", "/9j/")):
+            return Picture.checked(_from_data_uri(f",{value}"))  # bare base64, of a PNG or a JPEG
         if isinstance(value, str | PurePath):
             path = _located(str(value).strip().removeprefix("file://"), folder or Path.cwd())
             named = f" {path}" if len(str(path)) < 500 else f" {excerpt(value)}"

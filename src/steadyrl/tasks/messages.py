@@ -16,7 +16,15 @@ from steadyrl.core.recipe import Data
 from steadyrl.core.recipe_file import names_a_template_file
 from steadyrl.core.text import excerpt, read_text
 from steadyrl.tasks.agents.rules import check_agent_task
-from steadyrl.tasks.placeholders import IMAGE_TYPES, MARKER, inline_image, listed, load_pictures, place_images
+from steadyrl.tasks.placeholders import (
+    IMAGE_TYPES,
+    MARKER,
+    inline_image,
+    listed,
+    load_pictures,
+    looks_like_an_image,
+    place_images,
+)
 from steadyrl.tasks.rows import Row, folded
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -81,6 +89,8 @@ class TaskMaker:
         """Only their paths stay in the columns, which are copied for every rollout that a reward scores."""
         names = (folded(self._data.image_column),) if self._data.image_column else ("images", "image")
         cells = {name: listed(columns[name]) for name in names if name in columns}
+        if self._agent and not self._data.image_column:  # to an environment, `image` may be a container's
+            cells = {name: cell for name, cell in cells.items() if all(map(looks_like_an_image, cell))}
         for name in [name for name in columns if cells.get(folded(name))]:
             columns[name] = _paths_only(columns[name])
         return [image for images in cells.values() for image in images]

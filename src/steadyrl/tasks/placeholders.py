@@ -1,10 +1,11 @@
 """Finds a row's images, and gives each its place in the messages."""
 
+import ast
 import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from steadyrl.core.pictures import Picture
@@ -12,6 +13,7 @@ from steadyrl.core.text import counted
 from steadyrl.tasks.images import MAX_IMAGES_PER_ROW, to_picture
 
 MARKER = "<image>"  # as EasyR1, verl and LLaVA write an image's place in text
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
 IMAGE_TYPES = ("image", "image_url")
 
 
@@ -25,6 +27,9 @@ def listed(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):  # a table can hold a list only as JSON text
             cell = json.loads(cell)
+    if isinstance(cell, str) and cell.startswith("['") and len(cell) < 100_000:
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # as pandas writes one
+            cell = ast.literal_eval(cell)
     items = cell if isinstance(cell, list | tuple) else [cell]
     return [item for item in items if not _is_blank(item)]
 
@@ -33,6 +38,21 @@ def _is_blank(item: Any) -> bool:
     if isinstance(item, float):
         return math.isnan(item)  # pandas writes None so
     return not item.strip() if isinstance(item, str) else isinstance(item, int | dict | None) and not item
+
+
+def looks_like_an_image(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith("data:image") or value.lower().endswith(_SUFFIXES)
+    return (
+        isinstance(value, bytes | PurePath)
+        or hasattr(value, "getpixel")
+        or hasattr(value, "dtype")
+        or _is_a_cell(value)
+    )
+
+
+def _is_a_cell(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() == {"bytes", "path"}
 
 
 def load_pictures(values: Sequence[Any], folder: Path) -> tuple[Picture, ...]:

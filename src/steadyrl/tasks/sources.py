@@ -17,7 +17,9 @@ from steadyrl.tasks.yaml_rows import read_yaml, task_files
 _FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
 
 
-def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping[str, Any]) -> Iterator[Row]:
+def read_rows(
+    source: str, data: Data, wanted: Collection[str], objects: Mapping[str, Any], agent: bool = False
+) -> Iterator[Row]:
     """`wanted` names the columns that make the prompt; `objects` holds what was handed over from Python."""
     if source.startswith(FROM_PYTHON):
         if source not in objects:
@@ -28,7 +30,7 @@ def read_rows(source: str, data: Data, wanted: Collection[str], objects: Mapping
         return _read_file(path, data, wanted)
     if path.is_file():
         raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
-    if path.is_dir() and (files := task_files(path)):
+    if path.is_dir() and (files := task_files(path, agent)):
         return (row for file in files for row in read_yaml(file))
     return _numbered(_undecoded(_load_dataset(source, data.subset)), source)
 
@@ -52,9 +54,15 @@ def _undecoded(rows: Any) -> Any:
             return datasets.List(datasets.Image(decode=False))
         return feature
 
-    for name, feature in dict(rows.features).items():
-        if raw(feature) is not feature:
-            rows = rows.cast_column(name, raw(feature))
+    changed = {name: raw(feature) for name, feature in rows.features.items() if raw(feature) is not feature}
+    bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        for name, feature in changed.items():
+            rows = rows.cast_column(name, feature)
+    finally:
+        if bars:
+            datasets.enable_progress_bars()
     return rows
 
 

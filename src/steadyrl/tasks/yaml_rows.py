@@ -10,14 +10,14 @@ from steadyrl.core.yaml_text import parse_yaml
 from steadyrl.tasks.rows import Row
 
 
-def task_files(folder: Path) -> list[Path]:
-    """Empty for a folder that the datasets library should read, which may have a stray YAML file."""
+def task_files(folder: Path, agent: bool = False) -> list[Path]:
+    """Empty for a dataset's folder, which may have a stray YAML file. An agent's tasks may have data beside them."""
     files = sorted(
         path
         for path in folder.rglob("*")
         if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
     )
-    if any(path.suffix.lower() in (*DATA_SUFFIXES, ".arrow") for path in files):
+    if not agent and any(path.suffix.lower() in (*DATA_SUFFIXES, ".arrow") for path in files):
         return []
     return [path for path in files if path.suffix.lower() in TASK_SUFFIXES]
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from steadyrl.core.agent import EnvSpec
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
-from steadyrl.core.recipe import Recipe, RewardSpec
+from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
@@ -105,6 +105,8 @@ class Display(Printer):
         unscored = f"  unscored {metrics['rollouts_unscored']}" if metrics["rollouts_unscored"] else ""
         turns = f"  turns {metrics['turns']:.1f}" if "turns" in metrics else ""
         turns += f"  unparseable {metrics['unparseable_share']:.0%}" if metrics.get("unparseable_share") else ""
+        if metrics.get("unparseable_share") and metrics["truncated_share"]:
+            turns += f"  truncated {metrics['truncated_share']:.0%}"
         self.say(
             f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {number(metrics['reward'])}{unscored}{turns}"
             f"  length {metrics['completion_length']:.1f}  grad norm {metrics['grad_norm']:.3g}  {seconds:.1f} s"
@@ -168,8 +170,15 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
         ),
         ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
         ("clip range", clip),
+        *([("constraint", _constraint_label(recipe.sampling.constraint))] if recipe.sampling.constraint else []),
         *([("trainer", "TRL's GRPOTrainer, on steadyrl's rollouts")] if recipe.run.trainer == "trl" else []),
     ]
+
+
+def _constraint_label(constraint: Constraint | str) -> str:
+    if isinstance(constraint, str):
+        return "the environment's actions"
+    return "".join(f"{kind} {excerpt(value, 60)}" for kind, value in constraint if value is not None)
 
 
 def _env_label(env: EnvSpec, plan: Plan) -> str:

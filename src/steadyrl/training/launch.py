@@ -21,8 +21,13 @@ if TYPE_CHECKING:
     from steadyrl.training.trainer import BaseTrainer
 
 
+OWN_CONFIG_KEY = "trl_config"  # among a run's learning settings, if it has a GRPOConfig of the user's
+
+
 class Engine:
     """What makes a run's updates: our own learner, unless a bridge puts another in its place."""
+
+    resume_options = ""  # that the command which continues a run needs
 
     def check(self, setup: Setup, notify: Notify) -> dict[str, Any]:
         """Runs before the weights load. Returns any settings beyond the recipe's that alter what is learned."""
@@ -73,6 +78,10 @@ def _run(
     if continues := resume and folder.holds_a_run:
         _refuse_a_loss(folder, step, setup.plan.steps)
         before = folder.read_description()
+        if OWN_CONFIG_KEY in before["learning_settings"].keys() - planned["learning_settings"].keys():
+            raise InputError(
+                f"{folder.path} began with your own GRPOConfig. Pass it again, with --trl-config or trl_config."
+            )
         changed = changes(before["learning_settings"], description["learning_settings"])
         _confirm(changed, allow_changes or not any(folder.read("metrics")), callbacks)
         restart = start | {"after_step": step, "changes": changed}
@@ -95,7 +104,7 @@ def _run(
             remove_folder(aside := folder.path / f"final-step-{step:06d}")
             folder.final.rename(aside)
     folder.describe(description, dump_yaml(saved_recipe))
-    return Loop(trainer, folder, callbacks).run()
+    return Loop(trainer, folder, callbacks, engine.resume_options).run()
 
 
 def _refuse_a_loss(folder: RunFolder, saved_step: int, steps: int) -> None:

@@ -25,10 +25,10 @@ from steadyrl.training.trainer import BaseTrainer, Stepped
 
 
 class Loop(Callback):
-    def __init__(self, trainer: BaseTrainer, folder: RunFolder, callbacks: Callbacks) -> None:
+    def __init__(self, trainer: BaseTrainer, folder: RunFolder, callbacks: Callbacks, resume_options: str) -> None:
         self._trainer, self._folder, self._callbacks = trainer, folder, callbacks
         self._recipe, self._plan = trainer.setup.recipe, trainer.setup.plan
-        self._stop = StopRequest()
+        self._stop, self._resume_options = StopRequest(), resume_options
         # After a resume with other held-out tasks or settings, the earlier scores are no longer comparable.
         self._basis = evaluation_basis(trainer.setup)
         records = (record for record in folder.read("evaluations") if record.pop("basis") == self._basis)
@@ -54,6 +54,8 @@ class Loop(Callback):
             except (Exception, SystemExit) as error:
                 error.add_note(self._rescue())
                 raise
+            if all(line.get("endings/env_failed") == line["rollouts"] for line in self._folder.read("metrics")):
+                raise RunError("The environment failed in every episode, so nothing was learned. Mend it.")
             save_final(trainer, self._folder.final)
         return self._result()
 
@@ -134,7 +136,8 @@ class Loop(Callback):
             except RunError as error:
                 problem = f"{error}\n"
         saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
-        return f"{problem}{saved}. Continue with: steadyrl train {shlex.quote(str(self._folder.path))} --resume"
+        command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self._resume_options}"
+        return f"{problem}{saved}. Continue with: {command}"
 
     def on_finding(self, finding: Finding) -> None:
         self._folder.append("findings", {"step": self._step_in_hand, **asdict(finding)})

@@ -12,7 +12,6 @@ from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import Plan, make_plan
 from steadyrl.core.recipe import Constraint, Recipe
 from steadyrl.core.seeds import start_seed, training_stream
-from steadyrl.core.text import counted
 from steadyrl.tasks.agents.game import Game, Style, choose_style
 from steadyrl.tasks.agents.pool import EnvPool
 from steadyrl.tasks.dataset import TaskSet, load_tasks
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from steadyrl.model.chat import Chat
     from steadyrl.model.policy import Policy
     from steadyrl.sampling.grammar import Grammar
-    from steadyrl.sampling.rollouts import PromptLimit, Rollouts
+    from steadyrl.sampling.rollouts import Rollouts
     from steadyrl.sampling.sampler import Sampler
 
 TRIAL_RESETS = 3
@@ -75,6 +74,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         from steadyrl.model.loading import choose_device, choose_dtype
         from steadyrl.sampling.agent import Agent, next_prompt
         from steadyrl.sampling.rollouts import PromptLimit, Rollouts
+        from steadyrl.training.fitting import doubts_about_images, fitting
 
         device = choose_device(recipe.model)
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (game and game.view().images)
@@ -82,12 +82,14 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         chat = Chat(card, data, recipe.sampling.stop_tokens)
         limit = PromptLimit(data.max_prompt_tokens, card.context_tokens)
         sampling = recipe.sampling if trains else recipe.eval_sampling
-        tasks = _fitting(tasks, recipe, limit, chat, sampling.max_new_tokens, notify)
+        tasks = fitting(tasks, recipe, style, limit, chat, sampling.max_new_tokens, notify)
         if eval_tasks is not None:
-            eval_tasks = _fitting(eval_tasks, recipe, limit, chat, recipe.eval_sampling.max_new_tokens, notify)
+            eval_tasks = fitting(eval_tasks, recipe, style, limit, chat, recipe.eval_sampling.max_new_tokens, notify)
         if trains and data.overlong == "drop":
             _announce(recipe, plan := make_plan(recipe, len(tasks)), callbacks)
 
+        for finding in doubts_about_images(tasks, recipe, bool(shows_images)) if card.images else ():
+            notify(finding)
         agent = Agent(pool, env, style, chat, plan.env_workers, notify) if pool and env and style else None
         if style and style.transcript and not chat.only_appends():
             message = (
@@ -132,34 +134,3 @@ def _grammar(recipe: Recipe, style: Style | None, card: "ModelCard", chat: "Chat
             raise InputError("sampling.constraint is actions, but the environment has no `pattern`. Give a regex.")
         constraint = Constraint(regex=style.pattern)
     return Grammar(constraint, card, chat.stop_ids) if isinstance(constraint, Constraint) else None
-
-
-def _fitting(
-    tasks: TaskSet, recipe: Recipe, limit: "PromptLimit", chat: "Chat", new_tokens: int, notify: Notify
-) -> TaskSet:
-    """Render every prompt once. A prompt is never cut short: a row that is too long is refused or dropped."""
-    if (context := limit.context_tokens) is not None and new_tokens >= context:
-        raise InputError(f"max_new_tokens is {new_tokens}, which fills the model's context of {context}. Lower it.")
-    most = limit.tokens(new_tokens)
-    origin = f"the model's context of {context}, less max_new_tokens"
-    origin = "data.max_prompt_tokens" if most == limit.max_prompt_tokens else origin
-
-    dropped: set[int] = set()
-    first = ""
-    for task in tasks:
-        if (task.prompt or task.images or not recipe.env) and (tokens := chat.tokens_if_over(task, most)):
-            first = (
-                first or f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
-            )
-            if recipe.data.overlong == "error":
-                fix = "Lower model.vision.max_pixels" if task.images else "Shorten it"
-                raise InputError(f"{first} {fix}, or set data.overlong: drop to leave such rows out.")
-            dropped.add(task.index)
-    if len(dropped) == len(tasks):
-        raise InputError(f"Every row is too long, so none is left. {first} Raise the limit, or shorten the rows.")
-    if not dropped:
-        return tasks
-    notify(
-        Finding("rows-dropped", "warning", f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}")
-    )
-    return TaskSet(task for task in tasks if task.index not in dropped)

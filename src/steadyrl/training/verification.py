@@ -51,7 +51,8 @@ def verify_setup(setup: Setup, notify: Notify, against: Comparison | None = None
     collected = trainer.collect()
     groups = collected.sampled[:COMPARED_GROUPS]
     episodes = [episode for group in groups for episode in group.episodes[:COMPARED_PER_GROUP]]
-    if not (turns := [turn for episode in episodes for turn in episode.turns[:COMPARED_TURNS]]):
+    turns = [turn for episode in episodes for turn in episode.turns[:COMPARED_TURNS]]
+    if not turns or all(one.ending == "env_failed" for group in collected.sampled for one in group.episodes):
         raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
     checks = list(_compare(policy, setup.recipe, turns, notify))
     if policy.path.shares_prefix:

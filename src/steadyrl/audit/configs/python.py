@@ -84,7 +84,9 @@ class _Module:
 
     def follow(self, tree: ast.Module) -> None:
         self._block(tree.body)
-        for name, function in list(self._functions.items()):
+        mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        # Those that nothing mentions go first, since they may call the others with real arguments.
+        for name, function in sorted(self._functions.items(), key=lambda item: item[0] in mentioned):
             if name not in self._followed:
                 self._call_function(function, Record(name))
         if self._parser and not self.configs:  # the script takes its settings from its command line

@@ -137,7 +137,7 @@ def _left(draft: Draft, worked: Worked) -> Iterator[Left]:
         if any(".".join(parts[:depth]) in draft.used for depth in range(1, len(parts) + 1)):
             continue
         setting = written.get(key) or sheet.input(key)
-        hidden = names_a_secret(parts[-1]) or (parts[-1].lower().endswith(("token", "_key")) and "env" in parts[0])
+        hidden = names_a_secret(parts[-1]) or parts[-1].lower().endswith("_token") or parts[-1].isupper()  # a variable
         value = (
             "unknown"
             if isinstance(setting.value, Unknown)

@@ -43,5 +43,5 @@ def _installed(framework: Framework) -> str | None:
         metadata = importlib.metadata.metadata(framework.distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
-    is_easyr1 = "easyr1" in str(metadata).lower()[:3000] and metadata["Version"].startswith("0.3.")
+    is_easyr1 = "easyr1" in str(metadata.get_all("Home-page")).lower()
     return metadata["Version"] if is_easyr1 == (framework.name == "easyr1") else None

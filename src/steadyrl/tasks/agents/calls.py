@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,4 +69,9 @@ def _json_call(text: str) -> tuple[ParsedCall | None, int]:
         return None, length
     name = fields.pop(key)
     arguments = fields.get("arguments", fields.get("parameters", fields))
-    return ParsedCall(name, (), arguments) if isinstance(arguments, dict) else None, length
+    if isinstance(arguments, str):  # OpenAI's form holds them as JSON text
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return ParsedCall(name, (), arguments) if isinstance(arguments, dict) else ParsedCall(
+        name, (arguments,), {}
+    ), length

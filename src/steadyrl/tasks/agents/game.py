@@ -1,6 +1,7 @@
 """The rules of one episode: what the model is shown, what its replies mean, what it earns and when it ends."""
 
-from dataclasses import dataclass
+import difflib
+from dataclasses import dataclass, replace
 
 from steadyrl.core.agent import ActionKind, EnvSpec, Wording
 from steadyrl.core.episodes import Ending, Exchange, Message, Play, Task, text_of
@@ -58,32 +59,34 @@ class Game:
         )
         self.ending: Ending | None = None
         self._seen = Seen()
+        self._new_images: tuple[Picture, ...] = ()
+        self.misspelt: tuple[str, str] | None = None  # a milestone as it was reported, and as the task has it
         self._exchanges: list[Exchange] = []
         self._reply = ""
         self._action: gui.Action | str | None = None
         self._rewards: list[float] = []
         self._reached: dict[str, float] = {}
         self._idle_turns = 0
-        self._error: str | None = None
+        self.failure: Lost | None = None
 
     def begin(self, seen: Seen | Lost) -> None:
         if isinstance(seen, Seen):
             self._goal, self._seen = seen.goal or self._goal, seen
         else:
-            self._fail(seen)
+            self.fail(seen)
 
     def view(self) -> View:
         seen, last = self._seen, self._exchanges[-1] if self._exchanges else None
         if last and self._style.transcript:
-            images = seen.images if last.action is not None else ()
-            return View((observation_message(last.observation, len(images)),), images, True)
+            return View((observation_message(last.observation, len(self._new_images)),), self._new_images, True)
         words = self._style.wording
         if self.task.messages[0]["role"] == "system":
             words = words.model_copy(update={"system": text_of(self.task.messages[0])})
-        recent = self._exchanges[max(0, len(self._exchanges) - self._spec.history_turns) :]
-        history = [words.unparseable if one.action is None else _on_one_line(one.action) for one in recent]
-        images = self.task.images + seen.images
-        messages = build_agent_messages(self._goal, history, observation=seen.text, images=len(images), wording=words)
+        history = [words.unparseable if one.action is None else _on_one_line(one.action) for one in self._exchanges]
+        images, turns = self.task.images + seen.images, self._spec.history_turns
+        messages = build_agent_messages(
+            self._goal, history, observation=seen.text, images=images, history_turns=turns, wording=words
+        )
         return View(tuple(messages), images, False)
 
     def act(self, reply: str) -> Step | None:
@@ -101,11 +104,15 @@ class Game:
         action = str(self._action)
         if isinstance(seen, Lost):
             self._exchanges.append(Exchange(self._reply, action, ""))
-            self._fail(seen)
+            self.fail(seen)
             return
         self._earn(seen)
+        self._new_images = seen.images
+        if not seen.images and (seen.unparseable or self._style.actions == "gui"):  # the screen is as it was
+            seen = replace(seen, images=self._seen.images)
         if seen.unparseable:
             self._exchanges.append(Exchange(self._reply, None, seen.text or self._style.wording.unparseable))
+            self._seen = replace(seen, text=seen.text or self._seen.text)
         else:
             self._idle_turns = self._idle_turns_after(action, seen)
             self._exchanges.append(Exchange(self._reply, action, seen.text))
@@ -116,7 +123,7 @@ class Game:
         if isinstance(seen, Seen):
             self._earn(seen)
         else:
-            self._fail(seen)
+            self.fail(seen)
 
     def play(self) -> Play:
         return Play(
@@ -126,15 +133,19 @@ class Game:
             reward=sum(self._rewards) if self._rewards else None,
             milestone_reward=sum(self._reached.values(), 0.0) if self._rules.milestones else None,
             milestones=tuple(self._reached),
-            error=self._error,
+            error=self.failure.what if self.failure else None,
         )
 
-    def _fail(self, lost: Lost) -> None:
-        self.ending, self._error = "env_failed", without_secrets(lost.what)
+    def fail(self, lost: Lost) -> None:
+        self.ending, self.failure = "env_failed", replace(lost, what=without_secrets(lost.what))
 
     def _earn(self, seen: Seen) -> None:
         if seen.reward is not None:
             self._rewards.append(seen.reward)
+        names = {milestone.name.lower(): milestone.name for milestone in self._rules.milestones}
+        for reported in (name for name in seen.milestones if name not in names.values()):
+            for near in difflib.get_close_matches(reported.lower(), names, n=1, cutoff=0.8):
+                self.misspelt = reported, names[near]
         for milestone in self._rules.milestones:
             if milestone.name in seen.milestones or (milestone.pattern and milestone.pattern.search(seen.text)):
                 self._reached[milestone.name] = milestone.reward

@@ -33,6 +33,8 @@ _PARAMETERS = {
     "wait": (),
     "done": (),
 }
+_REMARKS = ("coordinate", "thought", "reason", "reasoning", "description")
+_OTHER_CLICKS = re.compile(r"\b(right|middle|double|triple|long)[ -]click\(", re.IGNORECASE)
 _ACTION_LINE = re.compile(r"^[ \t*]*action\**:", re.IGNORECASE | re.MULTILINE)
 
 
@@ -61,6 +63,8 @@ def parse_action(reply: str, screen_pixels: tuple[int, int] | None = None) -> Ac
     """The first action after the last `Action:`, or else the reply's last. None if there is no valid one."""
     *before, last_part = _ACTION_LINE.split(reply.rpartition("</think>")[2])
     calls = list(find_calls(last_part, _PARAMETERS))
+    if _OTHER_CLICKS.search(last_part):
+        calls = [None if call and call.name == "click" else call for call in calls]
     call = calls[0 if before else -1] if calls else None
     return None if call is None else _action(call, screen_pixels)
 
@@ -70,6 +74,10 @@ def _action(call: ParsedCall, screen_pixels: tuple[int, int] | None) -> Action |
     given: dict[str, Any] = dict(zip(names, call.args, strict=False)) | {k.lower(): v for k, v in call.kwargs.items()}
     if isinstance(point := given.get("coordinate"), list) and len(point) == 2:
         given["x"], given["y"] = point
+    # A right click or a scroll by some amount is another action than ours, and must not be taken for it.
+    further = {name for name, value in given.items() if (name, value) != ("button", "left")} - {*names, *_REMARKS}
+    if further or len(call.args) > len(names):
+        return None
     values: dict[str, Any] = {name: given.get(name) for name in names}
     if call.name == "scroll":
         values["direction"] = str(values["direction"]).lower()

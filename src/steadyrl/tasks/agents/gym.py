@@ -13,7 +13,7 @@ from steadyrl.tasks.agents.protocol import Observation
 
 MAX_LISTED_ACTIONS = 1000
 _GOAL_KEYS = ("mission", "utterance", "goal", "instruction")
-_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
+_NUMBER = r"-?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
 class GymEnv:
@@ -65,7 +65,7 @@ class GymEnv:
     def _observed(self, state: Any, reward: float | None, done: bool) -> Observation:
         parts = dict(state) if isinstance(state, Mapping) else {"": state}
         goal = next((parts.pop(key) for key in _GOAL_KEYS if isinstance(parts.get(key), str)), None)
-        images = [parts.pop(key) for key, value in list(parts.items()) if _is_image(value)]
+        images = [_as_bytes(parts.pop(key)) for key, value in list(parts.items()) if _is_image(value)]
         text = "\n".join(f"{key}: {_text(value)}" if key else _text(value) for key, value in parts.items())
         rendered: Any = self._env.render() if self._env.render_mode in ("rgb_array", "ansi") else None
         if isinstance(rendered, str):
@@ -76,7 +76,13 @@ class GymEnv:
 
 
 def _is_image(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4)
+    if not (isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[2] in (3, 4)):
+        return False
+    return bool(value.dtype == np.uint8 or (value.dtype.kind == "f" and 0 <= value.min() <= value.max() <= 1))
+
+
+def _as_bytes(image: Any) -> Any:
+    return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
 
 
 def _text(value: Any) -> str:

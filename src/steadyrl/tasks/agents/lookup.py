@@ -25,9 +25,11 @@ class EnvSource:
 def make_env(source: EnvSource) -> Env:
     if source.factory is None:
         return ToolEnv([tool for code in source.tools for tool in _tools(code)])
-    args = dict(source.args)
-    action_names = args.pop("action_names", None)
-    env = _factory(source.factory)(**args)
+    args, factory = dict(source.args), _factory(source.factory)
+    action_names = args.get("action_names")
+    if action_names is not None and "action_names" not in inspect.signature(factory).parameters:
+        del args["action_names"]  # they are for the gymnasium adapter
+    env = factory(**args)
     if "gymnasium" in sys.modules and isinstance(env, sys.modules["gymnasium"].Env):
         from steadyrl.tasks.agents.gym import GymEnv
 

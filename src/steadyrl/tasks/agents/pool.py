@@ -39,7 +39,11 @@ class EnvPool:
         try:
             (traits,) = self._open([0]).values()
             if isinstance(traits, Lost):
-                raise InputError(without_secrets(f"The environment ({spec.name or 'env.tools'}) {traits.what}."))
+                raise InputError(
+                    without_secrets(
+                        f"The environment ({spec.name or 'env.tools'}) {traits.what}" + "." * (traits.what[-1] != "?")
+                    )
+                )
         except BaseException:
             self.close()
             raise

@@ -26,7 +26,9 @@ class ToolEnv:
             f"You have these tools:\n{listing}\n"
             "To use one, reply with its call alone, and you will get the result. Any other reply is your final answer."
         )
-        self.pattern = rf" ?({'|'.join(map(re.escape, self._tools))})\([^\n]*\)|[^(]*"
+        self.pattern = (
+            rf" ?({'|'.join(map(re.escape, self._tools))})\([^\n]*\)|[^(]*"  # a whole call, or an answer without one
+        )
         self._task: Mapping[str, Any] = {}
         self._runner = asyncio.Runner()  # one loop for all calls, since HTTP clients bind to theirs
 

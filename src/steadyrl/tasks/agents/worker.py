@@ -1,13 +1,16 @@
 """Hosts one environment, in a process or a thread, and checks all that it returns."""
 
+import asyncio
 import copy
+import inspect
 import math
 import random
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import cloudpickle
 
@@ -23,6 +26,8 @@ from steadyrl.tasks.isolation import Lost
 from steadyrl.tasks.placeholders import listed
 from steadyrl.tasks.rewards.styles import MAX_REWARD
 from steadyrl.tasks.user_code import describe_exception
+
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,16 @@ def serve(trainer: Line) -> None:
     finally:
         with suppress(Exception):
             if env is not None:
-                env.close()
+                _awaited(cast(Any, env).close())
+
+
+def _awaited(result: Any) -> Any:
+    """One event loop serves all of an environment's calls, since clients bind to theirs."""
+    if not inspect.iscoroutine(result):
+        return result
+    if not hasattr(_this_thread, "runner"):
+        _this_thread.runner = asyncio.Runner()
+    return _this_thread.runner.run(result)
 
 
 def _lost(error: BaseException) -> Lost:
@@ -109,7 +123,7 @@ def _seed_globals(seed: int) -> None:
 
 def _traits(env: Env) -> Traits:
     def text(name: str) -> str | None:
-        return value if isinstance(value := getattr(env, name, None), str) else None
+        return _plain(value) if isinstance(value := getattr(env, name, None), str) else None
 
     actions: ActionKind = "gui" if text("actions") == "gui" else "text"
     return Traits(actions, text("guidance"), text("pattern"), callable(getattr(env, "score", None)))
@@ -118,11 +132,11 @@ def _traits(env: Env) -> Traits:
 def _answer(env: Any, request: Reset | Step | Finish) -> Seen:
     match request:
         case Reset():
-            return _checked(env.reset(copy.deepcopy(request.task), request.seed), "reset")
+            return _checked(_awaited(env.reset(copy.deepcopy(request.task), request.seed)), "reset")
         case Step():
-            return _checked(env.step(request.action), "step")
+            return _checked(_awaited(env.step(request.action)), "step")
         case Finish():
-            return Seen(reward=_reward(env.score()))
+            return Seen(reward=_reward(_awaited(env.score())))
 
 
 def _checked(observation: Any, method: str) -> Seen:
@@ -138,14 +152,19 @@ def _checked(observation: Any, method: str) -> Seen:
         raise InputError(f"in what {method} returned, {error}.") from None
     names = observation.milestones
     return Seen(
-        text=observation.text,
+        text=_plain(observation.text),
         images=tuple(replace(one, source=one.content()) for one in pictures),  # a file may be overwritten
-        goal=observation.goal,
+        goal=observation.goal and _plain(observation.goal),
         reward=_reward(observation.reward),
         done=bool(observation.done),
-        milestones=(names,) if isinstance(names, str) else tuple(map(str, names)),
+        milestones=tuple(map(_plain, [names] if isinstance(names, str) else names)),
         unparseable=bool(observation.unparseable),
     )
+
+
+def _plain(text: Any) -> str:
+    """A subclass of str from the user's file could not be unpickled by the trainer."""
+    return (text if isinstance(text, str) else str(text)).encode(errors="replace").decode()
 
 
 def _reward(value: Any) -> float | None:

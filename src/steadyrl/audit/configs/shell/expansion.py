@@ -17,7 +17,7 @@ _MAX_PATTERN_SUBJECT = 1000
 _PLAIN = re.compile(r"""[^\s\\'"$`#]+""")
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!]")
 _BRACED = re.compile(r"(#(?=.))?([A-Za-z_]\w*|[0-9]+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:)?", re.S)
-_BRACKETS = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$]|\\.)*"|[(){}]""", re.S)
+_BRACKETS = re.compile(r"\\.|[(){}]", re.S)
 
 
 class Expander:

@@ -1,0 +1,76 @@
+"""Checks every task against the model before its weights load: that its prompt fits, and that its images are shown."""
+
+from dataclasses import replace
+
+from steadyrl.core.episodes import Task, text_of
+from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.text import counted
+from steadyrl.model.chat import Chat
+from steadyrl.sampling.rollouts import PromptLimit
+from steadyrl.tasks.agents.game import Game, Style
+from steadyrl.tasks.dataset import TaskSet
+from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
+
+LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
+
+
+def fitting(
+    tasks: TaskSet, recipe: Recipe, style: Style | None, limit: PromptLimit, chat: Chat, new_tokens: int, notify: Notify
+) -> TaskSet:
+    """Render every prompt once. A prompt is never cut short: a row that is too long is refused or dropped."""
+    if (context := limit.context_tokens) is not None and new_tokens >= context:
+        raise InputError(f"max_new_tokens is {new_tokens}, which fills the model's context of {context}. Lower it.")
+    most = limit.tokens(new_tokens)
+    origin = f"the model's context of {context}, less max_new_tokens"
+    origin = "data.max_prompt_tokens" if most == limit.max_prompt_tokens else origin
+
+    dropped: set[int] = set()
+    first = ""
+    for task in tasks:
+        shown = _as_first_shown(task, recipe, style, chat)
+        if shown and (tokens := chat.tokens_if_over(shown, most)):
+            first = (
+                first or f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
+            )
+            if recipe.data.overlong == "error":
+                fix = "Lower model.vision.max_pixels" if task.images else "Shorten it"
+                raise InputError(f"{first} {fix}, or set data.overlong: drop to leave such rows out.")
+            dropped.add(task.index)
+    if len(dropped) == len(tasks):
+        raise InputError(f"Every row is too long, so none is left. {first} Raise the limit, or shorten the rows.")
+    if not dropped:
+        return tasks
+    notify(
+        Finding("rows-dropped", "warning", f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}")
+    )
+    return TaskSet(task for task in tasks if task.index not in dropped)
+
+
+def _as_first_shown(task: Task, recipe: Recipe, style: Style | None, chat: Chat) -> Task | None:
+    """An agent's prompt with its wording, and as yet without an observation. None if that leaves nothing."""
+    if recipe.env is None or style is None:
+        if chat.sees_images and not task.images and any(MARKER in text_of(message) for message in task.messages):
+            raise InputError(f"{task.place}: the prompt has {MARKER}, and the row has no image. Set data.image_column.")
+        return task
+    view = Game(task, recipe.env, style, 0).view()
+    messages = tuple(map(chat.defused, view.messages))
+    return replace(task, messages=messages, images=view.images) if any(map(text_of, messages)) else None
+
+
+def doubts_about_images(tasks: TaskSet, recipe: Recipe, shows_images: bool) -> list[Finding]:
+    """For a vision model."""
+    findings = []
+    if not shows_images and recipe.env is None:
+        columns = [name for name, cell in tasks[0].columns.items() if any(map(looks_like_an_image, listed(cell)))]
+        fix = f"Set data.image_column to {columns[0]}." if columns else "If they have, name it in data.image_column."
+        findings.append(
+            Finding("no-images", "warning", "No row has an `image` or `images`, so the model sees none.", fix)
+        )
+    if (most := recipe.model.vision and recipe.model.vision.max_pixels) and most <= LIKELY_AN_EDGE_PIXELS:
+        message = (
+            f"model.vision.max_pixels is an area, so {most} shows an image at about {int(most**0.5)} pixels a side."
+        )
+        findings.append(Finding("few-pixels", "warning", message, f"For {most} a side, set it to {most**2}."))
+    return findings
