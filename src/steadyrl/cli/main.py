@@ -1,39 +1,42 @@
 """The `steadyrl` command."""
 
-import importlib.metadata
+import importlib
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from steadyrl.cli import check, convert, evaluate, train, verify
 from steadyrl.core.errors import SteadyError
 from steadyrl.core.text import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("train")(train.command)
-app.command("eval")(evaluate.command)
-app.command("verify")(verify.command)
-app.command("check")(check.command)
-app.command("convert")(convert.command)
+COMMANDS = {"train": "train", "eval": "evaluate", "verify": "verify", "check": "check", "convert": "convert"}
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"steadyrl {importlib.metadata.version('steadyrl')}")
+        print(f"steadyrl {importlib.import_module('importlib.metadata').version('steadyrl')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Train language models, vision models and agents with GRPO, and explain the configs of other trainers."""
 
 
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_options)
+    for name in names:
+        app.command(name)(importlib.import_module(f"steadyrl.cli.{COMMANDS[name]}").command)
+    return app
+
+
 def main() -> None:
     try:
-        app(prog_name="steadyrl")
+        # Building the other commands would only delay the one that was asked for.
+        make_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="steadyrl")
     except SteadyError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)

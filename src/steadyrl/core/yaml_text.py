@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,15 @@ _FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|
 
 class _Loader(yaml.SafeLoader):
     """The safe loader, less YAML 1.1's octal and base-60 numbers and its dates."""
+
+
+class _QuickLoader(_Loader):
+    """Takes its events from libyaml, several times as fast. Nodes are still built in Python, which limits recursion."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("")
+        events = yaml.CSafeLoader(text)
+        vars(self).update(check_event=events.check_event, peek_event=events.peek_event, get_event=events.get_event)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -44,8 +54,7 @@ class Document:
 
 def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
+        loader, root = _compose(text)
         if root is None:
             return Document(None, {})
         repeats: list[tuple[str, int]] = []
@@ -59,6 +68,15 @@ def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise _too_deep(source) from None
+
+
+def _compose(text: str) -> tuple[_Loader, yaml.Node | None]:
+    if yaml.__with_libyaml__:
+        with suppress(yaml.YAMLError, UnicodeError):  # the slow parser then says more clearly what is wrong
+            quick = _QuickLoader(text)
+            return quick, quick.get_single_node()
+    loader = _Loader(text)
+    return loader, loader.get_single_node()
 
 
 def dump_yaml(value: Any) -> str:

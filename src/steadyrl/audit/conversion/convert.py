@@ -137,6 +137,8 @@ def _left(draft: Draft, worked: Worked) -> Iterator[Left]:
         if any(".".join(parts[:depth]) in draft.used for depth in range(1, len(parts) + 1)):
             continue
         setting = written.get(key) or sheet.input(key)
+        if key in written and setting.value is None:  # a null asks for nothing
+            continue
         hidden = names_a_secret(parts[-1]) or parts[-1].lower().endswith("_token") or parts[-1].isupper()  # a variable
         value = (
             "unknown"

@@ -1,10 +1,12 @@
 """The frameworks by name, and which version of each a config is read for."""
 
 import importlib
-import importlib.metadata
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from steadyrl.audit.configs.source import Disk
 from steadyrl.audit.frameworks.common import Framework
 from steadyrl.audit.frameworks.keys import Version, parse_version
 from steadyrl.core.errors import InputError, did_you_mean
@@ -39,9 +41,10 @@ def choose_release(framework: Framework, given: str | None) -> Release:
 
 
 def _installed(framework: Framework) -> str | None:
-    try:
-        metadata = importlib.metadata.metadata(framework.distribution)
-    except importlib.metadata.PackageNotFoundError:
+    """From the folder's name: importing importlib.metadata would take as long as checking a config."""
+    pattern = f"{framework.distribution.replace('-', '_')}-*.dist-info"
+    if (found := next((path for entry in sys.path if entry for path in Path(entry).glob(pattern)), None)) is None:
         return None
-    is_easyr1 = "easyr1" in str(metadata.get_all("Home-page")).lower()
-    return metadata["Version"] if is_easyr1 == (framework.name == "easyr1") else None
+    headers = (Disk().read(str(found / "METADATA"), 2000) or b"").partition(b"\n\n")[0]
+    is_easyr1 = b"easyr1" in headers.lower()
+    return found.stem.partition("-")[2] if is_easyr1 == (framework.name == "easyr1") else None

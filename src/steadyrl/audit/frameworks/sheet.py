@@ -1,5 +1,6 @@
 """The worksheet on which a framework's model reads a config, and writes down its figures and findings."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +40,9 @@ class Reader:
         self.config, self.keys, self.version = config, keys, version
         self._resolver = Resolver(config.settings, self._default, config.variables) if interpolates else None
 
-    def setting(self, key: str) -> Setting | None:
+        self.setting = functools.cache(self._setting)  # looking for a fix reads each key many times
+
+    def _setting(self, key: str) -> Setting | None:
         if not self.keys.exists(key, self.version):
             return None
         found = self._resolver.resolve(key) if self._resolver else self.config.settings.get(key) or self._default(key)

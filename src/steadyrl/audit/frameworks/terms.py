@@ -64,7 +64,8 @@ class Term:
             value = int(value)
         first = f"({self.formula})" if self.is_sum and sign != "-" else self.formula
         second = f"({right.formula})" if right.is_sum or (right.is_product and sign not in "x-") else right.formula
-        inputs = (*self.inputs, *(one for one in right.inputs if one not in self.inputs))
+        mine = {one.key for one in self.inputs}
+        inputs = (*self.inputs, *(one for one in right.inputs if one.key not in mine))
         return Term(value, f"{first} {sign} {second}", inputs, is_sum=sign == "-", is_product=sign != "-")
 
 
