@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from steadyrl.api import evaluate, train, verify
     from steadyrl.audit.check import Checked, check
     from steadyrl.audit.conversion.convert import Converted, convert
+    from steadyrl.audit.history.access import Access
+    from steadyrl.audit.history.changes import Change
+    from steadyrl.audit.history.investigation import Investigation, investigate
+    from steadyrl.audit.history.query import History, history
     from steadyrl.core.agent import Wording
     from steadyrl.core.episodes import Episode, Group, Task, Turn
     from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
@@ -21,8 +25,10 @@ if TYPE_CHECKING:
     from steadyrl.training.callbacks import Callback
 
 __all__ = [
+    "Access",
     "Action",
     "Callback",
+    "Change",
     "Checked",
     "Converted",
     "Env",
@@ -30,8 +36,10 @@ __all__ = [
     "Evaluation",
     "Finding",
     "Group",
+    "History",
     "InputError",
     "Interrupted",
+    "Investigation",
     "Observation",
     "Plan",
     "Recipe",
@@ -47,6 +55,8 @@ __all__ = [
     "check",
     "convert",
     "evaluate",
+    "history",
+    "investigate",
     "parse_action",
     "train",
     "verify",
@@ -56,7 +66,8 @@ __all__ = [
 _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
     *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
-    *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert", "api"),
+    *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert"),
+    *("audit.history.query", "audit.history.investigation", "api"),
 )
 
 

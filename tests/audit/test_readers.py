@@ -120,7 +120,7 @@ FORKING = {f"{n}.yaml": f"defaults: [{n + 1}.yaml, {n + 1}.yaml]" * (n < 25) for
         ({"a.yaml": NEMO.replace("step: 8", "step: '${policy.train_global_batch_size}'")}, "refer to each other"),
         ({"a.yaml": BOMB}, "expands to more than"),
         ({"a.yaml": DOUBLING}, "a[0-9]+ expands to over"),
-        ({"a.yaml": "# " + "x" * 1_000_000}, "over the limit"),
+        ({"a.yaml": "# " + "x" * 4_000_000}, "over the limit"),
         ({"a.yaml": "grpo: !!python/object/apply:os.system ['touch made']"}, "not valid YAML"),
         ({"a.yaml": "name: something else"}, "holds no GRPO config"),
         ({"a.json": "[" * 100_000}, "nests more than"),

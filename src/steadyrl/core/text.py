@@ -26,6 +26,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_KEY = re.compile(r"-*((hub|use_auth|wandb)[_-])?token|-*wandb[_-]key|[A-Z0-9_]*(TOKEN|_KEY)")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 
 
@@ -87,6 +88,11 @@ def counted(number: int, noun: str) -> str:
 
 def names_a_secret(key: str) -> bool:
     return bool(_SECRET_NAME.search(key))
+
+
+def is_secret_key(key: str) -> bool:
+    """Wider than `names_a_secret`, for hiding and not for refusing: `eos_token` is none, and `WANDB_KEY` is one."""
+    return names_a_secret(key) or bool(_SECRET_KEY.fullmatch(key))
 
 
 def without_secrets(text: str) -> str:

@@ -1,5 +1,6 @@
 """YAML as people mean it: `1e-6` is a number, `010` is ten, a repeated key is an error, and keys keep their line."""
 
+import functools
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -54,6 +55,10 @@ class Document:
 
 def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
     try:
+        if yaml.__with_libyaml__:
+            with suppress(yaml.YAMLError, UnicodeError):
+                if plain := _plain_document(text, source):
+                    return plain
         loader, root = _compose(text)
         if root is None:
             return Document(None, {})
@@ -68,6 +73,53 @@ def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise _too_deep(source) from None
+
+
+def _plain_document(text: str, source: str) -> Document | None:
+    """In one pass over libyaml's events, since a history has hundreds of revisions to read.
+
+    None for a file with anything that takes the full loader: an alias, a tag, a repeated key or a second document.
+    """
+    next_event = yaml.CBaseLoader(text).get_event
+    lines: dict[str, int] = {}
+
+    def built(event: Any, prefix: str, depth: int) -> Any:
+        kind = type(event)
+        if kind is yaml.AliasEvent or event.tag or event.anchor:
+            raise yaml.YAMLError
+        if kind is yaml.ScalarEvent:
+            return _typed(event.value) if event.implicit[0] else event.value
+        items: dict[Any, Any] = {}
+        while type(child := next_event()) not in (yaml.MappingEndEvent, yaml.SequenceEndEvent):
+            if depth >= MAX_DEPTH:
+                raise _too_deep(source)
+            if len(lines) >= MAX_VALUES:
+                raise _too_many(source)
+            if kind is yaml.MappingStartEvent and type(child) is not yaml.ScalarEvent:
+                raise yaml.YAMLError
+            marked: Any = child
+            if kind is yaml.MappingStartEvent:
+                key, dotted, child = built(marked, "", depth), prefix + marked.value, next_event()
+            else:
+                key, dotted = len(items), f"{prefix}{len(items)}"
+            if dotted in lines:
+                raise yaml.YAMLError
+            lines[dotted] = marked.start_mark.line + 1
+            items[key] = built(child, dotted + ".", depth + 1)
+        return items if kind is yaml.MappingStartEvent else list(items.values())
+
+    next_event()
+    if type(next_event()) is not yaml.DocumentStartEvent:
+        return None
+    value = built(next_event(), "", 0)
+    next_event()
+    return Document(value, lines) if type(next_event()) is yaml.StreamEndEvent else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _typed(text: str) -> Any:
+    loader: Any = _Loader("")
+    return loader.construct_object(yaml.ScalarNode(loader.resolve(yaml.ScalarNode, text, (True, False)), text))
 
 
 def _compose(text: str) -> tuple[_Loader, yaml.Node | None]:
@@ -87,6 +139,10 @@ def _too_deep(source: str) -> InputError:
     return InputError(f"{source} nests more than {MAX_DEPTH} levels deep. Flatten it, and check its aliases.")
 
 
+def _too_many(source: str) -> InputError:
+    return InputError(f"{source} expands to more than {MAX_VALUES:,} values. Check its aliases.")
+
+
 def _key_lines(root: yaml.Node, source: str, repeats: list[tuple[str, int]] | None) -> dict[str, int]:
     """Walk the nodes before any value is built, so that an alias bomb or cycle is refused cheaply."""
     lines: dict[str, int] = {}
@@ -103,7 +159,7 @@ def _key_lines(root: yaml.Node, source: str, repeats: list[tuple[str, int]] | No
         else:
             continue
         if (seen := seen + len(children)) > MAX_VALUES:
-            raise InputError(f"{source} expands to more than {MAX_VALUES:,} values. Check its aliases.")
+            raise _too_many(source)
         names: dict[str, int] = {}
         for name, marked, child in children:
             dotted, line = ".".join((*path, name)), marked.start_mark.line + 1

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steadyrl.audit.configs.settings import Origin, Settings, Unknown
@@ -34,12 +34,12 @@ def parse_arguments(words: Sequence[Word]) -> Iterator[Argument | Unknown]:
             values = [word.after(flag.end())] if flag[2] else []
             while not flag[2] and remaining and _is_a_value(remaining[-1].text, first=not values):
                 values.append(remaining.pop())
-            parsed = [_value(one) for one in values] or [True]
+            parsed = [value_of(one) for one in values] or [True]
             origin = (values[0] if values else word).origin_at()
             yield Argument(flag[1].replace("-", "_"), parsed if parsed[1:] else parsed[0], origin, is_flag=True)
         elif is_assignment(word.text) and (match := _ASSIGNMENT.match(word.text)):
             value = word.after(match.end())
-            yield Argument(match[2], _value(value), value.origin_at(), removes=match[1] == "~")
+            yield Argument(match[2], value_of(value), value.origin_at(), removes=match[1] == "~")
         elif word.unknown and not (word.unknown.variable and len(word.pieces) == 1):
             yield Unknown(f"the arguments at {word.origin_at()} are not known", may_be_absent=True)
         # A bare $EXTRA_ARGS that the script does not set is taken to be empty, like $@.
@@ -56,5 +56,5 @@ def _is_a_value(text: str, first: bool) -> bool:
     return not re.match(r"--?[A-Za-z]", text) and (first or not is_assignment(text))
 
 
-def _value(word: Word) -> Any:
-    return word.unknown or parse_value(word.text)
+def value_of(word: Word) -> Any:
+    return replace(word.unknown, spelling=word.spelling) if word.unknown else parse_value(word.text)

@@ -1,5 +1,6 @@
 """Follows a file's `defaults:`, which is a chain of paths to NeMo-RL and a list of config groups to Hydra."""
 
+import functools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,12 +22,13 @@ STOCK_BASES = {"ppo_trainer": None, "ppo_megatron_trainer": "megatron"}
 
 
 class Composer:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, needs_parents: bool = True) -> None:
+        self._source, self._needs_parents = source, needs_parents
         self._documents: dict[str, Document] = {}
         self._chain: list[str] = []
         self._loads = 0
         self.unread: Unknown | None = None
+        self.missing: str | None = None
 
     @property
     def repeats(self) -> tuple[tuple[str, Origin], ...]:
@@ -39,12 +41,12 @@ class Composer:
 
     def flat(self, path: str) -> Settings:
         """One file alone."""
-        if path not in self._documents:
-            self._documents[path] = parse_document(read_text(self._source, path), path)
-        document = self._documents[path]
-        if not isinstance(document.value, dict | None):
-            raise InputError(f"{path} is not a config: it should hold `key: value` settings.")
-        return Settings.of(document.value or {}, Origin("file", path), document.lines)
+        self._documents[path], parsed = _parsed(read_text(self._source, path), path)
+        return parsed.copy()
+
+    def note_missing(self, path: str, origin: Origin) -> None:
+        self.missing = path
+        self.unread = Unknown(f"{path}, which {origin} names, was not found", may_be_absent=True)
 
     def inherited(self, path: str) -> Settings:
         """NeMo-RL: later parents win, the child wins over all, and `_override_` replaces a section whole."""
@@ -52,9 +54,12 @@ class Composer:
             own, settings = self.flat(path), Settings()
             entries, origin = _defaults(own, path)
             for entry in entries:
-                if (parent := locate(self._source, str(entry), [posixpath.dirname(path)])) is None:
+                if parent := locate(self._source, str(entry), [posixpath.dirname(path)]):
+                    _lay_over(settings, self.inherited(parent))
+                elif self._needs_parents:
                     raise InputError(f"{origin}: defaults names {excerpt(entry)}, which does not exist beside it.")
-                _lay_over(settings, self.inherited(parent))
+                else:
+                    self.note_missing(str(entry), origin)
             _lay_over(settings, own)
             return settings
 
@@ -94,7 +99,7 @@ class Composer:
             if stem in STOCK_BASES:
                 into.merge(stock_base(stem, origin))
             elif "optional" not in modifiers:
-                self.unread = Unknown(f"{origin} includes {stem}.yaml, which was not found", may_be_absent=True)
+                self.note_missing(f"{stem}.yaml", origin)
             return
         at_root = re.match(r"\s*#\s*@package\s+_global_", read_text(self._source, path))
         included = self.hydra(path, roots, choices, posixpath.dirname(stem))
@@ -111,6 +116,14 @@ class Composer:
         self._chain.append(path)
         yield
         self._chain.pop()
+
+
+@functools.lru_cache(maxsize=128)  # many configs share a base, and a commit changes few of a config's files
+def _parsed(text: str, path: str) -> tuple[Document, Settings]:
+    document = parse_document(text, path)
+    if not isinstance(document.value, dict | None):
+        raise InputError(f"{path} is not a config: it should hold `key: value` settings.")
+    return document, Settings.of(document.value or {}, Origin("file", path), document.lines)
 
 
 def stock_base(name: str, origin: Origin) -> Settings:

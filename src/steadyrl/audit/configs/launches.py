@@ -9,7 +9,7 @@ from itertools import zip_longest
 from steadyrl.audit.configs.arguments import Argument, apply, parse_arguments
 from steadyrl.audit.configs.composition import STOCK_BASES, STRATEGY, Composer, stock_base
 from steadyrl.audit.configs.python import read_python
-from steadyrl.audit.configs.settings import Config, Setting, Settings, Unknown
+from steadyrl.audit.configs.settings import Config, Origin, Setting, Settings, Unknown
 from steadyrl.audit.configs.shell.script import Command, Script
 from steadyrl.audit.configs.source import Source, joined, locate, read_text
 from steadyrl.core.errors import InputError
@@ -21,7 +21,10 @@ _PROGRAM = re.compile(r"(verl|recipe|trl|open_r1)(\.\w+)+|\S+\.py")
 
 
 def read_script(source: Source, path: str, variables: Mapping[str, str]) -> list[Config]:
-    commands = Script(source, path, variables).follow(read_text(source, path))
+    return launches(source, path, Script(source, path, variables).follow(read_text(source, path)), variables)
+
+
+def launches(source: Source, path: str, commands: Sequence[Command], variables: Mapping[str, str]) -> list[Config]:
     configs: list[Config] = []
     for command, following in zip_longest(commands, commands[1:]):
         stray = following and following.words and re.match(r"\+*\w+(\.\w+)+=|--\w", following.words[0].text)
@@ -85,7 +88,7 @@ class _Launch:
         elif path := locate(self._source, str(value), folders or self._folders):
             return path
         else:
-            self._unread = Unknown(f"{value}, which {argument.origin} names, was not found", may_be_absent=True)
+            self._composer.note_missing(str(value), argument.origin)
         return None
 
     def _config(self, framework: str, settings: Settings) -> Config:
@@ -103,6 +106,7 @@ class _Launch:
             variables=self._variables,
             folders=self._folders,
             bases=self._composer.files,
+            missing_base=self._composer.missing,
         )
 
     def _hydra_base(self) -> Settings:
@@ -177,7 +181,7 @@ class _Launch:
             path = locate(self._source, str(named.value), self._folders)
             return self._composer.flat(path).get("num_processes") if path else None
         alone = launcher.isdisjoint(("accelerate", "torchrun", "deepspeed", "srun", "trl", "torch.distributed.run"))
-        return Setting(1, self._command.origin) if alone else None
+        return Setting(1, Origin("default")) if alone else None
 
 
 def _starts_at(texts: Sequence[str], at: int) -> bool:

@@ -89,7 +89,8 @@ class Evaluator:
 
     def _unknown(self, node: ast.expr) -> Unknown:
         named = _dotted(node.func if isinstance(node, ast.Call) else node)
-        return Unknown(f"it comes from {excerpt(named, 60) if named else 'code'} at {self.origin(node)}")
+        why = f"it comes from {excerpt(named, 60) if named else 'code'} at {self.origin(node)}"
+        return Unknown(why, spelling=ast.unparse(node))
 
     def _computed(self, node: ast.expr) -> Any:
         match node:

@@ -52,30 +52,36 @@ def read_configs(
         from steadyrl.audit.configs.python import read_python
 
         configs = read_python(source, path, variables)
-    elif name.endswith(SCRIPT_SUFFIXES) or (not name.endswith(SUFFIXES) and read_text(source, path).startswith("#!")):
+    elif is_script(source, path):
         from steadyrl.audit.configs.launches import read_script
 
         configs = read_script(source, path, variables)
     else:
-        return _read_document(source, path, framework, variables, only_certain)
+        config = read_document(source, path, framework, only_certain)
+        return [replace(config, variables=variables)] if config.framework else []
     return [config for config in configs if config.framework == framework] or [
         replace(config, framework=framework or config.framework) for config in configs
     ]
 
 
+def is_script(source: Source, path: str) -> bool:
+    name = path.lower()
+    return name.endswith(SCRIPT_SUFFIXES) or (not name.endswith(SUFFIXES) and read_text(source, path).startswith("#!"))
+
+
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    settings = Settings()
-    settings.merge(config.settings)
+    settings = config.settings.copy()
     for argument in parse_arguments([known(override, Origin("override")) for override in overrides]):
         if isinstance(argument, Argument):
             apply(settings, argument)
     return replace(config, settings=settings, overrides=tuple(overrides), before_overrides=config.settings)
 
 
-def _read_document(
-    source: Source, path: str, framework: str | None, variables: Mapping[str, str], only_certain: bool
-) -> list[Config]:
-    composer = Composer(source)
+def read_document(
+    source: Source, path: str, framework: str | None, only_certain: bool = False, needs_parents: bool = True
+) -> Config:
+    """Its framework is empty if none is recognised."""
+    composer = Composer(source, needs_parents)
     settings = composer.flat(path)
     parents = getattr(settings.get("defaults"), "value", None) or []
     names = [str(parent) for parent in (parents if isinstance(parents, list) else [parents])]
@@ -87,20 +93,15 @@ def _read_document(
     elif names and framework in (None, "verl"):
         settings = composer.hydra(path, [posixpath.dirname(path)], {})
         framework = framework or ("verl" if set(names) & STOCK_BASES.keys() else None)
-    if (framework := framework or _detect(settings, only_certain)) is None:
-        return []
-    folders = tuple(source.folders_above(path))
-    return [
-        Config(
-            framework,
-            settings,
-            Origin("file", path),
-            unread=composer.unread,
-            repeats=composer.repeats,
-            variables=variables,
-            folders=folders,
-        )
-    ]
+    return Config(
+        framework or _detect(settings, only_certain) or "",
+        settings,
+        Origin("file", path),
+        unread=composer.unread,
+        repeats=composer.repeats,
+        folders=tuple(source.folders_above(path)),
+        missing_base=composer.missing,
+    )
 
 
 def _detect(settings: Settings, only_certain: bool) -> str | None:

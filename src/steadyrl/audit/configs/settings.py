@@ -26,6 +26,7 @@ class Unknown:
     why: str
     variable: str | None = None  # the environment variable that would settle it
     may_be_absent: bool = False
+    spelling: str | None = field(default=None, compare=False)  # as it is written, which does not move with its line
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Settings:
             return tree
 
         return cls(grown(values, "", origin))
+
+    def copy(self) -> "Settings":
+        return Settings(_copied(self.tree))
 
     def find(self, key: str) -> tuple["Setting | Tree | None", str]:
         """What is at `key`, or else the leaf in the way, with the part of the key that lies beyond it."""
@@ -105,6 +109,10 @@ def plain(tree: Tree) -> dict[str, Any]:
     return {key: plain(node) if isinstance(node, dict) else node.value for key, node in tree.items()}
 
 
+def _copied(tree: Tree) -> Tree:
+    return {key: _copied(node) if isinstance(node, dict) else node for key, node in tree.items()}
+
+
 def _merge(tree: Tree, later: Tree) -> None:
     for key, node in later.items():
         present = tree.get(key)
@@ -141,3 +149,4 @@ class Config:
     bases: tuple[str, ...] = ()  # the files that a launch builds on
     cut_short: Origin | None = None  # where a launch's arguments go on after its command has ended
     before_overrides: Settings | None = None
+    missing_base: str | None = None  # a file that it builds on, and that was not found

@@ -8,7 +8,7 @@ from typing import Protocol
 from steadyrl.core.errors import InputError
 from steadyrl.core.text import decode
 
-MAX_FILE_BYTES = 1_000_000
+MAX_FILE_BYTES = 4_000_000
 MAX_NOTEBOOK_BYTES = 50_000_000  # outputs hold images
 
 
@@ -44,8 +44,12 @@ def locate(source: Source, path: str, folders: Iterable[str]) -> str | None:
     return next((found for folder in folders if source.read(found := joined(folder, path), 0) is not None), None)
 
 
+def size_limit_bytes(path: str) -> int:
+    return MAX_NOTEBOOK_BYTES if path.lower().endswith(".ipynb") else MAX_FILE_BYTES
+
+
 def read_text(source: Source, path: str) -> str:
-    limit = MAX_NOTEBOOK_BYTES if path.lower().endswith(".ipynb") else MAX_FILE_BYTES
+    limit = size_limit_bytes(path)
     if (content := source.read(path, limit + 1)) is None:
         raise InputError(f"{path} does not exist, or is not a file. Check the path.")
     if len(content) > limit:

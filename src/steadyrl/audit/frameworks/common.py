@@ -28,7 +28,12 @@ class Framework:
     interpolates: bool = True
     # What it does with a key that it does not know; completes "..., so".
     on_unknown_key: str = "it is ignored"
+    dated: tuple[tuple[str, Version], ...] = ()  # the day from which it behaved as each version, oldest first
+    micro_batch_keys: tuple[str, ...] = ()  # they decide how an update is cut into passes
     closed_sections: tuple[str, ...] = ()  # where `keys` lists every key, so that any other is worth a warning
+
+    def version_on(self, day: str) -> Version:
+        return max((version for since, version in self.dated if since <= day), default=(0,))
 
 
 def cluster_devices(sheet: Sheet, per_node: str, nodes: str) -> Term:
@@ -89,6 +94,7 @@ def clip_range(sheet: Sheet, low: Term, high: Term, is_idle: bool, is_ppo: bool 
 def no_clip_range(sheet: Sheet, loss_key: str, *clip_keys: str) -> None:
     loss = f"{loss_key} is {spelled(sheet.value(loss_key))}"
     sheet.statement("clip_range", "none", loss_key)
+    sheet.ignored |= {*clip_keys}
     for key in filter(sheet.is_changed, clip_keys):
         sheet.warn("ignored-key", f"{key} has no effect, since {loss}, which has no clip range.", key, "Remove it.")
 

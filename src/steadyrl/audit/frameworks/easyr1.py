@@ -106,5 +106,8 @@ FRAMEWORK = common.Framework(
     explain=explain,
     data=common.DataKeys("data.train_files", "data.prompt_key"),
     on_unknown_key="an unchanged EasyR1 refuses to start",
+    # It is used from its main branch, where the weighting of micro-batches was mended two months before 0.3.2.
+    dated=(("2025-04-15", (0, 3, 0)), ("2025-06-19", (0, 3, 1)), ("2025-07-15", (0, 3, 2))),
+    micro_batch_keys=(UPDATE, ACTOR + "dynamic_batching"),
     closed_sections=("",),
 )

@@ -142,5 +142,11 @@ FRAMEWORK = common.Framework(
     explain=explain,
     data=common.DataKeys("data.train.data_path", "data.train.input_key", merges_duplicates=True),
     on_unknown_key="it is never read",
+    # It is used from its main branch, so these are the days of the commits, where the rules tell versions apart.
+    dated=(
+        *(("2025-03-20", (0, 1)), ("2025-03-31", (0, 2)), ("2025-05-09", (0, 2, 1)), ("2025-07-25", (0, 3))),
+        *(("2025-11-20", (0, 4)), ("2026-05-14", (0, 7, 0)), ("2026-08-04", (0, 7, 0, 1))),
+    ),
+    micro_batch_keys=(MICRO, "policy.dynamic_batching", "policy.sequence_packing"),
     closed_sections=("grpo", "loss_fn"),
 )

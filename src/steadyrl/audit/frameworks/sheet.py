@@ -63,6 +63,7 @@ class Sheet:
         self.figures: dict[str, Figure] = {}
         self.problems: list[Problem] = []
         self.read: dict[str, Input] = {}
+        self.ignored: set[str] = set()  # keys that the rest of this config leaves without effect, whatever their value
 
     def input(self, key: str) -> Input:
         if key not in self.read:

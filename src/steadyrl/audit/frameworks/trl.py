@@ -144,5 +144,12 @@ FRAMEWORK = common.Framework(
     explain=explain,
     data=common.DataKeys("dataset_name", "dataset_prompt_column"),
     interpolates=False,
+    dated=(
+        *(("2025-01-29", (0, 14)), ("2025-02-13", (0, 15)), ("2025-03-22", (0, 16)), ("2025-04-24", (0, 17))),
+        *(("2025-05-28", (0, 18)), ("2025-06-20", (0, 19)), ("2025-07-29", (0, 20)), ("2025-08-29", (0, 22))),
+        *(("2025-12-09", (0, 26)), ("2026-01-16", (0, 27)), ("2026-02-10", (0, 28)), ("2026-07-09", (1, 8))),
+        ("2026-12-09", (1, 20)),
+    ),
+    micro_batch_keys=(BATCH, ACCUMULATION, GENERATION_BATCH, PARTS, "num_processes"),
     on_unknown_key="GRPOConfig refuses it, and a script may ignore it",
 )

@@ -11,7 +11,7 @@ TRAIN, MINI, GROUP = "data.train_batch_size", ACTOR + "ppo_mini_batch_size", ROL
 MICRO, OLD_MICRO = ACTOR + "ppo_micro_batch_size_per_gpu", ACTOR + "ppo_micro_batch_size"
 ULYSSES, ESTIMATOR = ACTOR + "ulysses_sequence_parallel_size", "algorithm.adv_estimator"
 LOSS, AVERAGING, WORKERS = ACTOR + "policy_loss.loss_mode", ACTOR + "loss_agg_mode", "trainer.use_legacy_worker_impl"
-FILTERS = "algorithm.filter_groups.enable"
+FILTERS, TOKEN_BUDGET = "algorithm.filter_groups.enable", ACTOR + "ppo_max_token_len_per_gpu"
 _AT_START, _AT_UPDATE = "verl refuses to start", "an assertion fails in the first step"
 _AVERAGING = {
     "token-mean": "over all tokens",
@@ -48,6 +48,7 @@ def explain(sheet: Sheet) -> None:
     passes = rollouts / ranks / per_rank if short_last and (mini * group % ranks).value else prompts / mini
     passes = passes.rounded_up() if (passes % 1).value else passes
     updates = sheet.figure("updates_per_step", sheet.size(ACTOR + "ppo_epochs") * passes)
+    sheet.ignored |= {MICRO, OLD_MICRO} if dynamic else {TOKEN_BUDGET} if dynamic is False else set()
     if dynamic:
         sheet.statement("accumulation", "by a token budget", ACTOR + "use_dynamic_bsz")
     else:
@@ -174,11 +175,8 @@ def _loss(sheet: Sheet, workers: Workers, is_idle: bool) -> None:
     else:
         low, high = (sheet.real(both if sheet.is_set(side) is False else side) for side in sides)
         common.clip_range(sheet, low, high, is_idle, is_ppo=mode != "cispo")
-        if (
-            sheet.is_changed(both)
-            and all(sheet.is_set(side) for side in sides)
-            and not all(map(sheet.is_written, sides))
-        ):
+        sheet.ignored |= {both} if all(sheet.is_set(side) for side in sides) else set()
+        if both in sheet.ignored and sheet.is_changed(both) and not all(map(sheet.is_written, sides)):
             fix = f"Set {sides[0]} and {sides[1]} to {sheet.value(both)}."
             message = f"{both} has no effect: it is read only where clip_ratio_low or clip_ratio_high is null."
             sheet.warn("ignored-key", message, both, fix)
@@ -193,7 +191,8 @@ def _loss(sheet: Sheet, workers: Workers, is_idle: bool) -> None:
         common.kl_term(sheet, sheet.real("algorithm.kl_ctrl.kl_coef"), form, in_reward)
     else:
         common.kl_term(sheet, Term(0.0, "off"), "", in_loss, in_reward)
-    if sheet.flag(in_loss) is False and sheet.is_changed(coefficient) and sheet.real(coefficient).value:
+    sheet.ignored |= {coefficient, ACTOR + "kl_loss_type"} if sheet.flag(in_loss) is False else set()
+    if coefficient in sheet.ignored and sheet.is_changed(coefficient) and sheet.real(coefficient).value:
         sheet.warn(
             "ignored-key",
             f"{coefficient} has no effect, since use_kl_loss is off.",
@@ -229,5 +228,10 @@ FRAMEWORK = common.Framework(
     keys=KEYS,
     explain=explain,
     data=common.DataKeys("data.train_files", "data.prompt_key"),
+    dated=(
+        *(("2025-06-06", (0, 4)), ("2025-07-23", (0, 5)), ("2025-10-15", (0, 6))),
+        *(("2026-01-05", (0, 7)), ("2026-06-01", (0, 8)), ("2026-08-14", (0, 9))),
+    ),
+    micro_batch_keys=(MICRO, OLD_MICRO, WORKERS, TOKEN_BUDGET, ACTOR + "use_dynamic_bsz"),
     on_unknown_key="Hydra refuses it, or with a + adds it to no effect",
 )

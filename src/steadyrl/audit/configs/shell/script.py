@@ -39,6 +39,11 @@ class Script:
         self._functions: dict[str, tuple[Node, str, int]] = {}
         self._line_offset = self._statements = self._depth = 0
         self.commands: list[Command] = []
+        self.broken_at: Origin | None = None  # where no more of it can be parsed
+
+    @property
+    def variables(self) -> Mapping[str, Value]:
+        return self._shell.variables
 
     def follow(self, text: str) -> list[Command]:
         self._file(text, self._path)
@@ -47,7 +52,10 @@ class Script:
     def _file(self, text: str, path: str) -> None:
         outer = self._shell.variables.get("BASH_SOURCE", ())
         self._shell.variables["BASH_SOURCE"] = (known(path, Origin("file", path)),)
-        self._within(_parse(text), path, 0)
+        root = _parse(text)
+        if root.has_error and (error := _error_to_the_end(root, text)):
+            self.broken_at = Origin("file", path, error.start_point[0] + 1)
+        self._within(root, path, 0)
         self._shell.variables["BASH_SOURCE"] = outer
 
     def _within(self, node: Node, path: str, line_offset: int) -> bool | None:
@@ -273,6 +281,14 @@ def _pure_output(command: Command, shell: Expander) -> Word | None:
 
 def _parse(text: str) -> Node:
     return _PARSER.parse(text.encode() + b"\n").root_node
+
+
+def _error_to_the_end(node: Node, text: str) -> Node | None:
+    """An open quote or a conflict's marker. The grammar also stumbles over valid bash, but then finds its way again."""
+    conflict = re.search(r"^<{7} .*^={7}$", text, re.MULTILINE | re.DOTALL) if "\n=======\n" in text else None
+    while node.children and not (node.is_error or node.is_missing):
+        node = node.children[-1]
+    return node if node.is_error or node.is_missing or conflict else None
 
 
 def _text(node: Node) -> str:

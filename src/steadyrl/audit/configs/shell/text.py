@@ -26,6 +26,15 @@ class Word:
     def unknown(self) -> Unknown | None:
         return next((piece.unknown for piece in self.pieces if piece.unknown), None)
 
+    @property
+    def spelling(self) -> str:
+        def shown(piece: Piece) -> str:
+            if piece.unknown is None:
+                return piece.text
+            return f"${{{piece.unknown.variable}}}" if piece.unknown.variable else "$(...)"
+
+        return "".join(map(shown, self.pieces))
+
     def origin_at(self, offset: int = 0) -> Origin:
         for piece in self.pieces:
             if (offset := offset - len(piece.text)) < 0:

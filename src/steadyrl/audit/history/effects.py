@@ -1,0 +1,181 @@
+"""Whether a change can alter what is learned, judged with the rest of the config and the framework as it then was."""
+
+import functools
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from steadyrl.audit.configs.settings import Config, Origin, Setting
+from steadyrl.audit.frameworks.catalogue import framework_named
+from steadyrl.audit.frameworks.common import Framework
+from steadyrl.audit.frameworks.keys import UNSTATED, Effect, Version
+from steadyrl.audit.frameworks.sheet import DEVICES, Reader, Sheet
+from steadyrl.audit.history.comparison import Difference, same
+from steadyrl.audit.history.snapshot import LATER_LAUNCH, Snapshot
+from steadyrl.core.errors import InputError
+
+PEERS = ("trl", "verl", "easyr1", "nemo-rl")
+_REASONS: dict[Effect, str] = {
+    "learning": "it bears on the data, the sampling, the loss or the optimiser",
+    "resources": "it changes only memory and speed",
+    "none": "it concerns only logs, checkpoints or evaluation",
+    "unknown": "it is no key that steadyrl knows",
+}
+_SECTIONS: dict[Effect, re.Pattern[str]] = {
+    "none": re.compile(r"(^|\.)(logg(er|ing)|wandb|tensorboard|mlflow|swanlab|\w*profil\w+)(\.|_|$)"),
+    "learning": re.compile(r"(^|\.)(optim|optimizer|scheduler|loss|loss_fn|algorithm)\.(?!.*offload)"),
+}
+_TELLING_LEAF = re.compile(r"lr|betas?|seed|epsilon|gamma|temperature|\w+_\w+")
+_KL_KEY = re.compile(r"kl_(loss_)?(coef|type)|kl_penalty")
+_SIZES = ("prompts_per_step", "rollouts_per_step", "updates_per_step")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    effect: Effect
+    reason: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of the framework from outside the revisions."""
+
+    framework: str | None
+    version: Version | None = None  # else by each commit's date
+
+
+class Judge:
+    """For the differences between two snapshots."""
+
+    def __init__(self, setup: Setup, before: Snapshot, after: Snapshot, day: str | None) -> None:
+        self._setup, self._snapshots, self._day = setup, (before, after), day
+        self._sheets = functools.cache(self._work_out)
+
+    def judge(self, difference: Difference) -> Judgement:
+        if difference.kind in ("key_renamed", "key_moved"):
+            return Judgement("none", "the value is the same under a new name")
+        launch = LATER_LAUNCH.match(difference.key)
+        number, key = (int(launch[1]) - 1, difference.key[launch.end() :]) if launch else (0, difference.key)
+        configs = [one.configs[number] for one in self._snapshots if number < len(one.configs)]
+        name = self._setup.framework or next((config.framework for config in reversed(configs)), None)
+        if key.startswith("GRPOConfig.") and name in (None, "", "trl"):
+            name, key, configs = "trl", key.removeprefix("GRPOConfig."), []
+        if not name:
+            return _by_name_alone(key)
+        framework = framework_named(name)
+        effect = framework.keys.effect(key)
+        effect = framework.keys.effect(framework.keys.renamed.get(key, key)) if effect == "unknown" else effect
+        cuts_passes = any(key == one or key.startswith(f"{one}.") for one in framework.micro_batch_keys)
+        if effect == "none":
+            return Judgement(effect, _REASONS[effect])
+        if len(configs) == 2 and (reason := self._why_idle(framework, number, key, effect, difference)):
+            return Judgement("none", reason)
+        if cuts_passes and configs:
+            return self._micro_batches(framework, number, key)
+        return _by_name_alone(key) if effect == "unknown" else Judgement(effect, _REASONS[effect])
+
+    def _version(self, framework: Framework) -> Version:
+        return self._setup.version or framework.version_on(self._day or "9999")
+
+    def _named(self, framework: Framework) -> str:
+        if self._setup.version:
+            return f"{framework.title} {'.'.join(map(str, self._setup.version[:3]))}"
+        return f"{framework.title} as of {self._day or 'today'}"
+
+    def _work_out(self, name: str, number: int) -> list[Sheet]:
+        """What `check` would say before and after."""
+        framework, sheets = framework_named(name), []
+        for config in (one.configs[number] for one in self._snapshots if number < len(one.configs)):
+            reader = Reader(config, framework.keys, self._version(framework), framework.interpolates)
+            facts = {DEVICES: config.devices or Setting(1, Origin("default"))} if name == "trl" else {}
+            with suppress(InputError):
+                framework.explain(sheet := Sheet(reader, facts))
+                sheets.append(sheet)
+        return sheets
+
+    def _why_idle(
+        self, framework: Framework, number: int, key: str, effect: Effect, difference: Difference
+    ) -> str | None:
+        configs = [one.configs[number] for one in self._snapshots]
+        if section := next((one for one in _sections(key) if all(_is_off(config, one) for config in configs)), None):
+            return f"{section} is not enabled"
+        version, written = self._version(framework), difference.before or difference.after
+        if version < framework.oldest or written is None:
+            return None
+        # The framework's own base files are where a default comes from.
+        if not (difference.before and difference.after) and "trainer/config/" not in (written.origin.file or ""):
+            default = framework.keys.default(key, version)
+            if default is not UNSTATED and same(default, written.value) and not any(one.unread for one in configs):
+                return f"that is the default of {self._named(framework)}"
+        if effect != "learning" or not re.search(r"kl_|clip|eps", key):
+            return None
+        sheets = self._sheets(framework.name, number)
+        if len(sheets) == 2 and all(_is_ignored(sheet, key) for sheet in sheets):
+            return f"with this config, {self._named(framework)} does not read it"
+        return None
+
+    def _micro_batches(self, framework: Framework, number: int, key: str) -> Judgement:
+        sheets, named = self._sheets(framework.name, number), self._named(framework)
+        if framework.name == "trl":  # its micro-batch is also a factor of the step's size
+            sizes = [[sheet.figures[name].value for name in _SIZES] for sheet in sheets]
+            if len(sizes) < 2 or None in sizes[0] + sizes[1]:
+                return Judgement("learning", "it is a factor of the rollouts in a step or in an update")
+            if changed := [
+                f"{n.replace('_', ' ')} {a} -> {b}" for n, a, b in zip(_SIZES, *sizes, strict=True) if a != b
+            ]:
+                on = "" if sheets[1].config.devices else "on one device, "
+                return Judgement("learning", f"{on}this commit changes {', '.join(changed)}")
+        if sheets and all(key in sheet.ignored for sheet in sheets):
+            return Judgement("resources", f"with this config, {named} cuts its updates by another key")
+        for problem in (problem for sheet in sheets for problem in sheet.problems):
+            if problem.finding.rule == "micro-batch-dependent":
+                why = problem.finding.message.partition(": ")[2].rstrip(".")
+                return Judgement("learning", f"in {named}, the gradient depends on the micro-batches: {why}")
+        if not sheets or (averaging := sheets[-1].figures["averaging"].value) is None:
+            return Judgement("unknown", "it cuts an update into micro-batches, and how the loss is averaged is unknown")
+        return Judgement(
+            "resources",
+            f"it changes only memory and speed: with this config, {named} averages the loss {averaging}, "
+            "however the update is cut into micro-batches",
+        )
+
+
+def _sections(key: str) -> list[str]:
+    return [key.rsplit(".", depth)[0] for depth in range(1, key.count(".") + 1)]
+
+
+def _is_off(config: Config, section: str) -> bool:
+    switch = config.settings.get(f"{section}.enabled") or config.settings.get(f"{section}.enable")
+    # NeMo-RL reads the resources of generation exactly when it is not colocated.
+    return switch is not None and switch.value is False and not section.endswith("colocated")
+
+
+def _is_ignored(sheet: Sheet, key: str) -> bool:
+    has_no_kl = getattr(sheet.figures.get("kl_coef"), "arithmetic", None) == "off"
+    return key in sheet.ignored or (has_no_kl and bool(_KL_KEY.fullmatch(key.rpartition(".")[2])))
+
+
+def _by_name_alone(key: str) -> Judgement:
+    """What such a key means in every framework that has it."""
+    leaf = key.rpartition(".")[2]
+    if re.search(r"micro_batch|per_device_train_batch", leaf) and not re.search(r"experience|log_?prob|forward", leaf):
+        return Judgement(
+            "unknown", "under some losses a micro-batch size changes the gradient, and this one is unknown"
+        )
+    by_section = {effect for effect, pattern in _SECTIONS.items() if pattern.search(key)}
+    by_key = {framework_named(name).keys.effect(key) for name in PEERS} - {"unknown"}
+    for effects in (by_section & {"none"}, by_key, _leaves().get(leaf, set()), by_section):
+        if len(effects) == 1:
+            (effect,) = effects
+            return Judgement(effect, f"by its name, {_REASONS[effect]}")
+    return Judgement("unknown", _REASONS["unknown"])
+
+
+@functools.cache
+def _leaves() -> dict[str, set[Effect]]:
+    effects: dict[str, set[Effect]] = {}
+    for keys in (framework_named(name).keys for name in PEERS):
+        for key in (*keys.all(), *keys.renamed):
+            if _TELLING_LEAF.fullmatch(leaf := key.rpartition(".")[2]):
+                effects.setdefault(leaf, set()).add(keys.effect(keys.renamed.get(key, key)))
+    return effects

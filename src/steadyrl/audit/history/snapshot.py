@@ -1,0 +1,172 @@
+"""A config's effective values at one commit, through the readers that `check` uses."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from steadyrl.audit.configs.arguments import Argument, parse_arguments, value_of
+from steadyrl.audit.configs.interpolation import Resolver
+from steadyrl.audit.configs.python_values import Record
+from steadyrl.audit.configs.reader import PYTHON_SUFFIXES, SUFFIXES, is_script, read_document
+from steadyrl.audit.configs.settings import Config, Setting, Settings, Tree, Unknown
+from steadyrl.audit.configs.shell.text import spaced
+from steadyrl.audit.configs.source import joined, read_text, size_limit_bytes
+from steadyrl.audit.history.repository import Repository
+from steadyrl.core.errors import InputError
+
+MAX_LINKS = 8
+LATER_LAUNCH = re.compile(r"launch(\d+)\.")  # starts the keys of a file's second and further runs
+_LAUNCHERS = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|ray|srun|uv|trl|swift|llamafactory-cli|\S+\.py")
+
+Files = Mapping[str, bytes | None]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    path: str
+    files: Files  # all that the readers looked for, found or not: only a change to one of these can change a value
+    values: Mapping[str, Setting] = field(default_factory=dict)
+    configs: tuple[Config, ...] = ()
+    fault: str | None = None  # why it does not parse
+
+    @property
+    def exists(self) -> bool:
+        return self.files.get(self.path) is not None
+
+    @property
+    def missing_base(self) -> str | None:
+        return next((config.missing_base for config in self.configs if config.missing_base), None)
+
+
+@dataclass(frozen=True)
+class SnapshotReader:
+    repository: Repository
+    with_variables: bool = False  # a script's variables, or a Python file's constants, count as settings too
+
+    def read(self, sha: str, path: str, unchanged: Files | None = None) -> Snapshot:
+        """`unchanged` are files already known to be so at this commit."""
+        source = _Revision(self.repository, sha, unchanged or {})
+        if source.read(path, 0) is None:
+            return Snapshot(path, source.files)
+        try:
+            configs, others = self._parse(source, source.target(path))
+        except InputError as error:
+            return Snapshot(path, source.files, fault=str(error))
+        values = {key: _plain(setting) for settings in others for key, setting in settings.leaves()}
+        for number, config in enumerate(configs, start=1):
+            values |= _effective(config, f"launch{number}." if number > 1 else "")
+        return Snapshot(path, source.files, values, tuple(configs))
+
+    def _parse(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Sequence[Settings]]:
+        """The training runs in a file, and whatever other settings it has."""
+        if path.lower().endswith(PYTHON_SUFFIXES):
+            from steadyrl.audit.configs.python import read_python
+            from steadyrl.audit.configs.python_defaults import read_defaults
+
+            text = read_text(source, path)
+            if path.lower().endswith(".ipynb"):
+                return read_python(source, path, {}), []
+            defaults = read_defaults(text, path)
+            calls = read_python(source, path, {}) if "GRPOConfig(" in text.replace("class GRPOConfig(", "") else []
+            return calls, [defaults.fields, *[defaults.constants] * self.with_variables]
+        if is_script(source, path):
+            return self._parse_script(source, path)
+        return [read_document(source, path, None, needs_parents=False)], []
+
+    def _parse_script(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Sequence[Settings]]:
+        from steadyrl.audit.configs.launches import launches
+        from steadyrl.audit.configs.shell.script import Script
+
+        script, others = Script(source, path, {}), Settings()
+        commands = script.follow(read_text(source, path))
+        if script.broken_at:
+            raise InputError(f"{script.broken_at}: not valid bash. Check its quotes and brackets.")
+        configs = launches(source, path, commands, {})
+        for command in () if configs else commands:  # no trainer that is known, and its arguments are settings still
+            if any(_LAUNCHERS.fullmatch(posixpath.basename(word.text)) for word in command.words[:3]):
+                for argument in parse_arguments(command.words[1:]):
+                    if isinstance(argument, Argument) and len(argument.key) > 1:
+                        others.put(argument.key, argument.value, argument.origin)
+        for name, words in script.variables.items() if self.with_variables else ():
+            if words and (origin := words[0].origin_at()).line and name != "PWD":
+                others.put(name, value_of(spaced(words, origin)), origin)
+        return configs, [others]
+
+
+class _Revision:
+    """The readers' source. It notes what they ask for."""
+
+    def __init__(self, repository: Repository, sha: str, unchanged: Files) -> None:
+        self._repository, self._sha, self._unchanged = repository, sha, unchanged
+        self.files: dict[str, bytes | None] = {}
+
+    def read(self, path: str, max_bytes: int) -> bytes | None:
+        content = self._content(self.target(path))
+        return content and content[:max_bytes]
+
+    def target(self, path: str) -> str:
+        """Git keeps a symbolic link as a file that holds a path, and no config is a bare path."""
+        for _ in range(MAX_LINKS):
+            content = self._content(path) or b""
+            if len(content) > 500 or not re.fullmatch(rb"[\w./-]+", content) or not content.decode().endswith(SUFFIXES):
+                break
+            path = joined(posixpath.dirname(path), content.decode())
+        return path
+
+    def folders_above(self, path: str) -> list[str]:
+        parts = path.split("/")
+        return ["/".join(parts[:depth]) or "." for depth in reversed(range(len(parts)))]
+
+    def _content(self, path: str) -> bytes | None:
+        if path in self.files:
+            return self.files[path]
+        if path.startswith(("/", "~", "../")) or path in (".", "..") or not path.isprintable():
+            return None
+        if path in self._unchanged:
+            return self.files.setdefault(path, self._unchanged[path])
+        return self.files.setdefault(path, self._repository.read(self._sha, path, size_limit_bytes(path) + 1))
+
+
+def _effective(config: Config, prefix: str) -> dict[str, Setting]:
+    values: dict[str, Setting] = {}
+    resolver = Resolver(config.settings, lambda _: None, config.variables)
+    for key, setting in _unusual_leaves(config.settings.tree, prefix, values):
+        if isinstance(setting.value, str):
+            try:
+                resolved = getattr(resolver.resolve(key.removeprefix(prefix)), "value", Unknown(""))
+            except (InputError, RecursionError):
+                resolved, resolver = Unknown(""), Resolver(config.settings, lambda _: None, config.variables)
+            # What cannot be resolved is compared as it is written, and a borrowed section under its own keys.
+            if not isinstance(resolved, Unknown | dict):
+                setting = Setting(resolved, setting.origin)
+        values[key] = _plain(setting)
+    if config.devices and config.devices.origin.file:
+        values[f"{prefix}num_processes"] = _plain(config.devices)
+    return values
+
+
+def _unusual_leaves(tree: Tree, prefix: str, values: dict[str, Setting]) -> Iterator[tuple[str, Setting]]:
+    """Puts every leaf in `values`, and yields those that are not final yet."""
+    for key, node in tree.items():
+        if isinstance(node, dict):
+            yield from _unusual_leaves(node, f"{prefix}{key}.", values)
+            continue
+        values[prefix + key], kind = node, type(node.value)
+        if kind is list or kind is Unknown or (kind is str and "${" in node.value):
+            yield prefix + key, node
+
+
+def _plain(setting: Setting) -> Setting:
+    return replace(setting, value=_spelled(setting.value)) if isinstance(setting.value, list | Unknown) else setting
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, Unknown):
+        return value.spelling or (f"${{{value.variable}}}" if value.variable else "$(...)")
+    if isinstance(value, Record):
+        return {name: _spelled(one.value) for name, one in value.fields.items()}
+    if isinstance(value, dict):
+        return {str(key): _spelled(item) for key, item in value.items()}
+    return [_spelled(item) for item in value] if isinstance(value, list) else value
