@@ -1,21 +1,12 @@
 """`steadyrl check`"""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from steadyrl.cli.options import (
-    AsJson,
-    Devices,
-    Framework,
-    FrameworkVersion,
-    Variables,
-    print_json,
-    say,
-    split_inputs,
-    variables_of,
-)
+from steadyrl.cli import options
+from steadyrl.cli.options import print_json, say, split_inputs, variables_of
 from steadyrl.core.findings import Finding
 from steadyrl.core.text import counted, excerpt, without_secrets
 
@@ -38,44 +29,31 @@ _SHOWN = (
 _COLOURS = {"error": "red", "warning": "yellow", "note": None}
 
 
-def command(
-    inputs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="FILE... [a.b=value ...]",
-            help="Configs, launch scripts or folders, then overrides.",
-            show_default=False,
-        ),
-    ],
-    framework: Framework = None,
-    framework_version: FrameworkVersion = None,
-    devices: Devices = None,
-    rows: Annotated[int | None, typer.Option(metavar="N", help="Rows in the training data, after filtering.")] = None,
-    var: Variables = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 for a warning too.")] = False,
-    skip_others: Annotated[
-        bool, typer.Option("--skip-others", help="Pass over files that hold no GRPO config.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Say what a GRPO config of steadyrl, TRL, verl, EasyR1 or NeMo-RL will do, without running it."""
+@click.command()
+@click.argument("inputs", metavar="FILE... [a.b=value ...]", nargs=-1, required=True)
+@options.framework
+@options.framework_version
+@options.devices
+@click.option("--rows", type=int, metavar="N", help="Rows in the training data, after filtering.")
+@options.variables
+@click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
+@click.option("--skip-others", is_flag=True, help="Pass over files that hold no GRPO config.")
+@options.as_json
+def command(inputs: tuple[str, ...], var: tuple[str, ...], strict: bool, as_json: bool, **given: Any) -> int:
+    """Say what a GRPO config will do, without running it.
+
+    FILE is a config of steadyrl, TRL, verl, EasyR1 or NeMo-RL, a launch script, a Python file or a folder.
+    """
     from steadyrl.audit.check import check
 
-    paths, overrides = split_inputs(inputs)
-    options: dict[str, Any] = {
-        "framework": framework,
-        "framework_version": framework_version,
-        "devices": devices,
-        "rows": rows,
-    }
-    checked = check(paths, overrides, variables=variables_of(var), skip_others=skip_others, **options)
+    checked = check(*split_inputs(inputs), variables=variables_of(var), **given)
     if as_json:
         print_json(_as_json(checked))
     else:
         _print(checked)
     warned = any(finding.severity == "warning" for finding in checked.findings)
     unreadable = 2 if checked.unreadable else 0
-    raise typer.Exit(unreadable or int(not checked.ok or (strict and warned)))
+    return unreadable or int(not checked.ok or (strict and warned))
 
 
 def _as_json(checked: "Checked") -> dict[str, Any]:

@@ -2,29 +2,26 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
+from steadyrl.cli import options
+from steadyrl.cli.options import print_json, stdout_kept_clear
 from steadyrl.core.text import excerpt
 
 
-def command(
-    recipe: RecipeFile,
-    overrides: Overrides = None,
-    model: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A model, adapter, checkpoint or run folder to score in the recipe's place."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@options.recipe
+@options.overrides
+@click.option("--model", type=options.PATH, metavar="DIR", help="A model, adapter, checkpoint or run folder to score.")
+@options.as_json
+def command(recipe: Path, overrides: tuple[str, ...], model: Path | None, as_json: bool) -> None:
     """Score a model on the recipe's held-out tasks."""
     from steadyrl.api import evaluate
     from steadyrl.training.display import Printer, evaluation_line, number
 
     with stdout_kept_clear(as_json):
-        evaluation = evaluate(recipe, overrides or (), weights=model)
+        evaluation = evaluate(recipe, overrides, weights=model)
     if as_json:
         print_json(asdict(evaluation))
         return

@@ -2,13 +2,12 @@
 
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from steadyrl.audit.history import MAX_WAIT_SECONDS
-from steadyrl.cli import remote
-from steadyrl.cli.options import AsJson, Framework, print_json, say
+from steadyrl.cli import options, remote
+from steadyrl.cli.options import print_json, say
 from steadyrl.core.text import counted
 
 if TYPE_CHECKING:
@@ -22,38 +21,35 @@ _HEADINGS = {
 }
 
 
+@click.command()
+@click.argument("repository", metavar="REPO")
+@click.argument("file")
+@click.option("--param", metavar="P", help="A dotted path, a glob or a unique leaf name.")
+@click.option("--since", metavar="REV", help="Only later changes, with those that can alter learning first.")
+@remote.until
+@options.framework
+@remote.version_then
+@remote.api_url
+@remote.no_cache
+@remote.max_wait
+@options.as_json
 def command(
-    repo: remote.Repo,
-    file: Annotated[
-        str,
-        typer.Argument(metavar="FILE", help="A config, a launch script or a Python file in it.", show_default=False),
-    ],
-    param: Annotated[str | None, typer.Option(metavar="P", help="A dotted path, a glob or a unique leaf name.")] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="REV", help="Only later changes, with those that can alter learning first.")
-    ] = None,
-    until: remote.Until = None,
-    framework: Framework = None,
-    framework_version: remote.VersionThen = None,
-    api_url: remote.ApiUrl = None,
-    no_cache: remote.NoCache = False,
-    max_wait: remote.MaxWait = MAX_WAIT_SECONDS,
-    as_json: AsJson = False,
+    param: str | None,
+    since: str | None,
+    api_url: str | None,
+    no_cache: bool,
+    max_wait: float,
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """List the commits that changed a config's values, and whether each change can alter what is learned."""
+    """List the commits that changed a config's values, with each change's effect.
+
+    REPO is a clone's folder, owner/name, or a URL. FILE is a config, a launch script or a Python file in it.
+    """
     from steadyrl.audit.history.query import history
 
     with remote.shown_access(api_url, no_cache, max_wait) as access:
-        found = history(
-            repo,
-            file,
-            param,
-            since=since,
-            until=until,
-            framework=framework,
-            framework_version=framework_version,
-            access=access,
-        )
+        found = history(param=param, since=since, access=access, **given)
     if as_json:
         print_json({"changes": list(map(vars, found.changes)), "findings": list(map(asdict, found.findings))})
     elif since:

@@ -1,15 +1,12 @@
 """`steadyrl investigate`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from steadyrl.audit.history import MAX_WAIT_SECONDS
-from steadyrl.cli import remote
-from steadyrl.cli.options import AsJson, Framework, print_json, say
-from steadyrl.core.errors import InputError
-from steadyrl.core.files import write_atomically
+from steadyrl.cli import options, remote
+from steadyrl.cli.options import print_json, say, write_output
 from steadyrl.core.text import counted
 
 if TYPE_CHECKING:
@@ -24,58 +21,52 @@ _VERDICTS = {
 }
 
 
+@click.command()
+@click.argument("repo")
+@click.option("--file", required=True, metavar="F", help="The config, from the repository's root.")
+@click.option("--param", required=True, metavar="P", help="A dotted path or a unique leaf name.")
+@click.option("--from", "before", required=True, metavar="X", help="Its old value; null if it was absent.")
+@click.option("--to", "after", required=True, metavar="Y", help="Its new value.")
+@click.option("--also", multiple=True, metavar="P", help="Another setting to report; without it, all that changed.")
+@click.option("--keyword", "keywords", multiple=True, metavar="K", help="Text to find in the issues.")
+@click.option("--whole-words", is_flag=True, help="OOM then does not match room.")
+@click.option("--pull-requests/--no-pull-requests", default=True, help="They count as issues, unless turned off.")
+@click.option("--all", "every_match", is_flag=True, help="Name the older commits that match, too.")
+@click.option("--output", type=options.PATH, metavar="FILE", help="In place of ANALYSIS_RESULTS.json.")
+@click.option("--commit", is_flag=True, help="Also commit the file through the API.")
+@click.option("--offline", is_flag=True, help="In a clone, fetch nothing.")
+@remote.until
+@options.framework
+@remote.version_then
+@remote.api_url
+@remote.no_cache
+@remote.max_wait
+@options.as_json
 def command(
-    repo: remote.Repo,
-    file: Annotated[str, typer.Option(metavar="F", help="The config, from the repository's root.", show_default=False)],
-    param: Annotated[str, typer.Option(metavar="P", help="A dotted path or a unique leaf name.", show_default=False)],
-    before: Annotated[
-        str, typer.Option("--from", metavar="X", help="Its old value; null if absent.", show_default=False)
-    ],
-    after: Annotated[str, typer.Option("--to", metavar="Y", help="Its new value.", show_default=False)],
-    also: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="Another setting to report; without it, all that changed.")
-    ] = None,
-    keyword: Annotated[list[str] | None, typer.Option(metavar="K", help="Text to find in issues.")] = None,
-    whole_words: Annotated[bool, typer.Option("--whole-words", help="OOM then does not match room.")] = False,
-    no_pull_requests: Annotated[bool, typer.Option("--no-pull-requests", help="Only true issues.")] = False,
-    every_match: Annotated[bool, typer.Option("--all", help="Name the older commits that match, too.")] = False,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="In place of ANALYSIS_RESULTS.json.")] = None,
-    commit: Annotated[bool, typer.Option("--commit", help="Also commit the file through the API.")] = False,
-    offline: Annotated[bool, typer.Option("--offline", help="In a clone, fetch nothing.")] = False,
-    until: remote.Until = None,
-    framework: Framework = None,
-    framework_version: remote.VersionThen = None,
-    api_url: remote.ApiUrl = None,
-    no_cache: remote.NoCache = False,
-    max_wait: remote.MaxWait = MAX_WAIT_SECONDS,
-    as_json: AsJson = False,
+    repo: str,
+    output: Path | None,
+    commit: bool,
+    offline: bool,
+    api_url: str | None,
+    no_cache: bool,
+    max_wait: float,
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """Find the commit that changed a setting from X to Y, and the issues that speak of it."""
+    """Find the commit that changed a setting from X to Y, and the issues that speak of it.
+
+    REPO is a clone's folder, owner/name, or a URL.
+    """
     from steadyrl.audit.history.investigation import RESULTS_FILE, commit_results, investigate
 
     with remote.shown_access(api_url, no_cache, max_wait, offline) as access:
-        found = investigate(
-            *(repo, file, param, before, after),
-            also=also or (),
-            keywords=keyword or (),
-            whole_words=whole_words,
-            pull_requests=not no_pull_requests,
-            every_match=every_match,
-            until=until,
-            framework=framework,
-            framework_version=framework_version,
-            access=access,
-        )
+        found = investigate(repo, access=access, **given)
     if not as_json:
-        _print(found, has_keywords=bool(keyword), searched_on=every_match)
+        _print(found, has_keywords=bool(given["keywords"]), searched_on=given["every_match"])
     remote.say_findings(found.findings, stderr=as_json)
 
     path = output / RESULTS_FILE if output and output.is_dir() else output or found.folder / RESULTS_FILE
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, found.text)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+    write_output(path, found.text)
     say(f"Wrote {path}", "green", stderr=as_json)
     if commit:
         sha = commit_results(repo, found, path.name, access)

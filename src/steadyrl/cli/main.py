@@ -1,42 +1,47 @@
 """The `steadyrl` command."""
 
+import atexit
+import gc
 import importlib
 import sys
-from collections.abc import Iterable
-from typing import Annotated
 
-import typer
+import click
 
 from steadyrl.core.errors import SteadyError
 from steadyrl.core.text import printable
 
-COMMANDS = ("train", "eval", "verify", "check", "convert", "history", "investigate")
+_WITH_A_MODEL = {"train": "train", "eval": "evaluate", "verify": "verify"}
+_MODULES = _WITH_A_MODEL | {name: name for name in ("check", "convert", "history", "investigate")}
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"steadyrl {importlib.import_module('importlib.metadata').version('steadyrl')}")
-        raise typer.Exit
+class _Commands(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"steadyrl.cli.{_MODULES[cmd_name]}").command if cmd_name in _MODULES else None
 
 
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="steadyrl", message="steadyrl %(version)s")
+@click.pass_context
+def _steadyrl(context: click.Context) -> None:
     """Train language models, vision models and agents with GRPO, and explain the runs of any trainer."""
-
-
-def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_options)
-    for name in names:
-        app.command(name)(importlib.import_module(f"steadyrl.cli.{'evaluate' if name == 'eval' else name}").command)
-    return app
+    if context.invoked_subcommand not in _WITH_A_MODEL:  # the others make many small objects, and hold no tensors
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
 
 
 def main() -> None:
     try:
-        # Building the other commands would only delay the one that was asked for.
-        make_app({*COMMANDS} & {*sys.argv[1:2]} or COMMANDS)(prog_name="steadyrl")
+        sys.exit(_steadyrl(prog_name="steadyrl", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
     except SteadyError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -2,35 +2,35 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.files import to_json
+from steadyrl.core.files import to_json, write_atomically
 from steadyrl.core.text import printable
 
-RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe, in YAML.", show_default=False)]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="a.b=value", help="Settings that replace the recipe's.", show_default=False),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
-Framework = Annotated[
-    str | None, typer.Option(metavar="F", help="steadyrl, trl, verl, easyr1 or nemo-rl; detected if left out.")
-]
-FrameworkVersion = Annotated[
-    str | None, typer.Option(metavar="V", help="The installed version if left out, or else the newest known.")
-]
-Devices = Annotated[int | None, typer.Option(metavar="N", help="GPUs in all; for TRL, the training processes.")]
-Variables = Annotated[
-    list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="An environment variable that a script reads.")
-]
+PATH = click.Path(path_type=Path, readable=False)
+
+recipe = click.argument("recipe", type=PATH)
+overrides = click.argument("overrides", metavar="[a.b=value ...]", nargs=-1)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else.")
+framework = click.option(
+    "--framework", metavar="F", help="steadyrl, trl, verl, easyr1 or nemo-rl; detected if left out."
+)
+framework_version = click.option(
+    "--framework-version", metavar="V", help="The installed version if left out, or else the newest known."
+)
+devices = click.option("--devices", type=int, metavar="N", help="GPUs in all; for TRL, the training processes.")
+variables = click.option(
+    "--var", multiple=True, metavar="NAME=VALUE", help="An environment variable that a script reads."
+)
 
 
-def split_inputs(inputs: list[str]) -> tuple[list[str], list[str]]:
+def split_inputs(inputs: Sequence[str]) -> tuple[list[str], list[str]]:
     """Paths, and `a.b=value` overrides."""
     is_override = [("=" in text or text.startswith("~")) and not os.path.exists(text) for text in inputs]  # noqa: PTH110
     paths = [text for text, override in zip(inputs, is_override, strict=True) if not override]
@@ -39,16 +39,16 @@ def split_inputs(inputs: list[str]) -> tuple[list[str], list[str]]:
     return paths, [text for text, override in zip(inputs, is_override, strict=True) if override]
 
 
-def variables_of(given: list[str] | None) -> dict[str, str]:
-    if any("=" not in text for text in given or ()):
+def variables_of(given: Sequence[str]) -> dict[str, str]:
+    if any("=" not in text for text in given):
         raise InputError("--var needs a name and a value, as in --var NNODES=2.")
-    return dict(text.split("=", 1) for text in given or ())
+    return dict(text.split("=", 1) for text in given)
 
 
 def say(text: str = "", colour: str | None = None, bold: bool = False, stderr: bool = False) -> None:
     """Lighter than rich, which a command that answers in a blink has no time to import."""
     encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
-    typer.secho(
+    click.secho(
         printable(text).encode(encoding, "backslashreplace").decode(encoding), fg=colour, bold=bold or None, err=stderr
     )
 
@@ -60,3 +60,14 @@ def stdout_kept_clear(as_json: bool) -> AbstractContextManager[Any]:
 
 def print_json(value: Any) -> None:
     print(to_json(value, indent=2, ascii_only=True))  # safe under any locale
+
+
+def write_output(path: Path, text: str) -> None:
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None

@@ -4,10 +4,11 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from steadyrl.audit.history import MAX_WAIT_SECONDS
 from steadyrl.cli.options import say
 from steadyrl.core.findings import Finding
 
@@ -15,16 +16,15 @@ if TYPE_CHECKING:
     from steadyrl.audit.history.access import Access
     from steadyrl.audit.history.changes import Change
 
-Repo = Annotated[
-    str, typer.Argument(metavar="REPO", help="A clone's folder, owner/name, or a URL.", show_default=False)
-]
-Until = Annotated[str | None, typer.Option(metavar="REV", help="Look back from this commit, tag or branch.")]
-VersionThen = Annotated[
-    str | None, typer.Option(metavar="V", help="Judge effects by this version, and not by each commit's date.")
-]
-ApiUrl = Annotated[str | None, typer.Option(metavar="URL", help="For GitHub Enterprise or Gitea.")]
-NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor keep the API's replies.")]
-MaxWait = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="The longest wait for a rate limit.")]
+until = click.option("--until", metavar="REV", help="Look back from this commit, tag or branch.")
+version_then = click.option(
+    "--framework-version", metavar="V", help="Judge effects by this version, and not by each commit's date."
+)
+api_url = click.option("--api-url", metavar="URL", help="For GitHub Enterprise or Gitea.")
+no_cache = click.option("--no-cache", is_flag=True, help="Neither read nor keep the API's replies.")
+max_wait = click.option(
+    "--max-wait", type=float, default=MAX_WAIT_SECONDS, show_default=True, metavar="SECONDS", help="For a rate limit."
+)
 
 EFFECT_COLOURS = {"learning": "yellow", "unknown": "cyan"}
 _MAX_FINDINGS = 10

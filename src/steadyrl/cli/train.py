@@ -3,44 +3,34 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
+from steadyrl.cli import options
+from steadyrl.cli.options import print_json, stdout_kept_clear
 from steadyrl.core.errors import Interrupted
 
 
-def command(
-    recipe: RecipeFile,
-    overrides: Overrides = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run from its last checkpoint.")] = False,
-    allow_changes: Annotated[
-        bool, typer.Option("--allow-changes", help="Resume even with changes that alter what is learned.")
-    ] = False,
-    trainer: Annotated[
-        str | None, typer.Option(metavar="steadyrl|trl", help="Whose trainer makes the updates; sets run.trainer.")
-    ] = None,
-    trl_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Train through TRL with these GRPOConfig arguments, in YAML.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@options.recipe
+@options.overrides
+@click.option("--resume", is_flag=True, help="Continue the run from its last checkpoint.")
+@click.option("--allow-changes", is_flag=True, help="Resume even with changes that alter what is learned.")
+@click.option("--trainer", metavar="steadyrl|trl", help="Whose trainer makes the updates; sets run.trainer.")
+@click.option(
+    "--trl-config", type=options.PATH, metavar="FILE", help="Train through TRL with these GRPOConfig arguments."
+)
+@options.as_json
+def command(recipe: Path, overrides: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Train a model as the recipe says."""
     from steadyrl.api import train
 
     try:
         with stdout_kept_clear(as_json):
-            result = train(
-                recipe,
-                overrides or (),
-                resume=resume,
-                allow_changes=allow_changes,
-                trainer=trainer,
-                trl_config=trl_config,
-            )
+            result = train(recipe, overrides, **given)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
-        raise typer.Exit(128 + stop.signal_number) from None
+        sys.exit(128 + stop.signal_number)
     if as_json:
         print_json(asdict(result))

@@ -1,27 +1,26 @@
 """`steadyrl verify`"""
 
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from steadyrl.cli.options import AsJson, Overrides, RecipeFile, print_json, stdout_kept_clear
+from steadyrl.cli import options
+from steadyrl.cli.options import print_json, stdout_kept_clear
 
 
-def command(
-    recipe: RecipeFile,
-    overrides: Overrides = None,
-    against: Annotated[
-        str | None, typer.Option(metavar="trl", help="Also compare a step with TRL's GRPOTrainer.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@options.recipe
+@options.overrides
+@click.option("--against", metavar="trl", help="Also compare a step with TRL's GRPOTrainer.")
+@options.as_json
+def command(recipe: Path, overrides: tuple[str, ...], against: str | None, as_json: bool) -> int:
     """Check steadyrl's promises on the recipe's own model and data."""
     from steadyrl.api import verify
     from steadyrl.training.display import Printer
 
     with stdout_kept_clear(as_json):
-        verification = verify(recipe, overrides or (), against=against)
+        verification = verify(recipe, overrides, against=against)
     if as_json:
         print_json({"ok": verification.ok, **asdict(verification)})
     else:
@@ -38,4 +37,4 @@ def command(
             printer.say(
                 "A check failed. Try model.dtype=float32 to rule out rounding, then memory.share_prefix=false.", "red"
             )
-    raise typer.Exit(0 if verification.ok else 1)
+    return 0 if verification.ok else 1

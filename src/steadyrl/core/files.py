@@ -40,6 +40,7 @@ def _hidden(path: Path, role: str) -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = _hidden(path, "new")
+    draft.unlink(missing_ok=True)  # in a clone, it could be someone's link
     draft.write_text(text, encoding="utf-8")
     sync(draft)
     draft.replace(path)

@@ -1,5 +1,6 @@
 """OmegaConf's `${...}`, resolved only for the keys that are asked for, since others may need a missing variable."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -116,6 +117,7 @@ def _absolute(reference: str, key: str) -> str:
     return ".".join([*key.split(".")[:-dots], name]) if dots else name
 
 
+@functools.lru_cache(maxsize=1024)
 def _split(text: str) -> tuple[list[str], int] | None:
     """The arguments up to the closing brace, and the length with that brace."""
     arguments, start, depth = [], 0, 0

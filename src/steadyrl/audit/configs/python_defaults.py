@@ -5,18 +5,18 @@ import warnings
 from dataclasses import dataclass
 
 from steadyrl.audit.configs.python_values import Evaluator, Record
-from steadyrl.audit.configs.settings import Setting, Settings, Unknown
+from steadyrl.audit.configs.settings import Setting, Unknown
 from steadyrl.core.errors import InputError
 
 
 @dataclass(frozen=True)
 class Defaults:
-    fields: Settings  # as Class.field
-    constants: Settings
+    fields: dict[str, Setting]  # as Class.field
+    constants: dict[str, Setting]
 
 
 def read_defaults(text: str, path: str) -> Defaults:
-    evaluator, defaults = Evaluator(path, {}, {}), Defaults(Settings(), Settings())
+    evaluator, defaults = Evaluator(path, {}, {}), Defaults({}, {})
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(text)
@@ -42,7 +42,7 @@ def _assignment(statement: ast.stmt) -> tuple[str, ast.expr] | None:
     return None
 
 
-def _read_class(node: ast.ClassDef, label: str, evaluator: Evaluator, into: Settings) -> None:
+def _read_class(node: ast.ClassDef, label: str, evaluator: Evaluator, into: dict[str, Setting]) -> None:
     for statement in node.body:
         if isinstance(statement, ast.ClassDef):
             _read_class(statement, f"{label}.{statement.name}", evaluator, into)
@@ -68,13 +68,11 @@ def _default(value: ast.expr) -> ast.expr | None:
             return ast.copy_location(ast.Call(factory, [], []), factory)
 
 
-def _put(into: Settings, key: str, setting: Setting, written: ast.expr) -> None:
-    if isinstance(record := setting.value, Record) and record.fields and not record.unread:
+def _put(into: dict[str, Setting], key: str, setting: Setting, written: ast.expr) -> None:
+    if not isinstance(record := setting.value, Record):
+        into[key] = setting
+    elif record.unread or not record.fields:
+        into[key] = Setting(Unknown("", spelling=ast.unparse(written)) if record.unread else {}, setting.origin)
+    else:
         for name, one in record.fields.items():
             _put(into, f"{key}.{name}", one, written)
-    elif isinstance(record, Record) and not record.unread:
-        into.put(key, {}, setting.origin)
-    else:
-        into.put(
-            key, Unknown("", spelling=ast.unparse(written)) if isinstance(record, Record) else record, setting.origin
-        )

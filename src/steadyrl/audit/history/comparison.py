@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +13,24 @@ Kind = Literal["changed", "added", "removed", "key_renamed", "key_moved"]
 Values = Mapping[str, Setting]
 
 MAX_PAIRS = 100_000  # of an old and a new key to weigh in one commit; beyond it, they are removed and added
-_FILLERS = {"use", "enable", "enabled", "is", "num", "n", "max", "min", "size", "per", "for", "the", "path", "name"}
+_FILLERS = {
+    "use",
+    "enable",
+    "enabled",
+    "is",
+    "num",
+    "n",
+    "max",
+    "min",
+    "size",
+    "per",
+    "for",
+    "the",
+    "path",
+    "name",
+    "",
+    "target",
+}
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,9 @@ class _Pairing:
     def __init__(self, before: Values, after: Values, known_renames: Mapping[str, str]) -> None:
         self._before, self._after, self._known = before, after, known_renames
         self._old_places, self._new_places = _places(before, after), _places(after, before)
+        self._leaves = Counter(map(_leaf, (*before, *after)))
+        self._values = Counter(repr(before[key].value) for key in self._old_places)
+        self._values.update(repr(after[key].value) for key in self._new_places)
 
     def sources(self, gone: list[str], added: list[str]) -> dict[str, str]:
         """Each new key's old name. The best pairs go first, and one key may be split in two, as into min and max."""
@@ -93,30 +113,31 @@ class _Pairing:
 
     def _parts(self, key: str) -> set[str]:
         """Only keys that share one of these are weighed."""
-        return {f"{_section(key)}.", *(f".{word}" for word in _words(key) - _FILLERS), f".{_leaf(key)}"}
+        value = (self._before.get(key) or self._after[key]).value
+        words = (f".{word}" for word in _words(key) - _FILLERS)
+        return {f"{_section(key)}.", f".{_leaf(key)}", *words, *[f"={value}"] * _is_telling(value)}
 
     def _score(self, old: str, new: str) -> float:
         """0 if `new` is another setting."""
-        value = self._before[old].value
-        equal, beside = same(value, self._after[new].value), _section(old) == _section(new)
-        in_place = beside and self._old_places[old] == self._new_places[new]
-        path = _overlap(set(old.split(".")[:-1]), set(new.split(".")[:-1]))
+        value, new_value = self._before[old].value, self._after[new].value
+        equal, in_place = same(value, new_value), self._old_places[old] == self._new_places[new]
         if self._known.get(old) == new:
             return 8 + equal
-        if _leaf(old) == _leaf(new):  # a common name, such as `enabled`, needs more than itself
-            is_common = not _words(old) - _FILLERS
-            related = _leaf(_section(old)) == _leaf(_section(new))
-            return 4 + 2 * equal + path if related or not is_common or (equal and path >= 0.5) else 0
+        if _leaf(old) == _leaf(new):  # a name such as `enabled` needs more than itself
+            path = _overlap(set(old.split(".")[:-1]), set(new.split(".")[:-1]))
+            is_rare = self._leaves[_leaf(old)] == 2 or equal
+            has_meaning = bool(_words(old) - _FILLERS) and is_rare
+            related = _leaf(_section(old)) == _leaf(_section(new)) or (equal and path >= 0.5)
+            return 4 + 2 * equal + path if has_meaning or related else 0
         words = _overlap(_words(old), _words(new)) if (_words(old) & _words(new)) - _FILLERS else 0
-        is_telling = value not in (None, 0, 1, "", [], {})
-        if not beside:
-            return 1 + words if equal and is_telling and words >= 0.5 else 0
+        is_evidence = equal and _is_telling(value)
+        if _section(old) != _section(new):
+            is_unique = self._values[repr(value)] == 2
+            return 1 + words if is_evidence and (words >= 0.5 or (is_unique and (words or in_place))) else 0
         spelling = difflib.SequenceMatcher(None, _leaf(old), _leaf(new)).ratio()
-        if equal and (
-            words >= (0.3 if in_place or is_telling else 0.5) or spelling >= 0.8 or (in_place and is_telling)
-        ):
+        if equal and (words >= 0.5 or spelling >= 0.8 or bool(words) + in_place + is_evidence >= 2):
             return 2 + spelling + in_place / 2
-        return spelling if in_place and spelling >= 0.85 and isinstance(value, type(self._after[new].value)) else 0
+        return spelling if in_place and spelling >= 0.85 and isinstance(value, type(new_value)) else 0
 
     def _is_split(self, old: str, new: str, first: str) -> bool:
         extends = _words(old) < _words(new) and _words(old) < _words(first)
@@ -132,6 +153,10 @@ def _places(values: Iterable[str], others: Values) -> dict[str, str | None]:
         else:
             places[key] = above
     return places
+
+
+def _is_telling(value: Any) -> bool:
+    return value not in (None, 0, 1, "", [], {})
 
 
 def _leaf(key: str) -> str:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from steadyrl.audit.configs.arguments import Argument, parse_arguments, value_of
@@ -54,12 +54,12 @@ class SnapshotReader:
             configs, others = self._parse(source, source.target(path))
         except InputError as error:
             return Snapshot(path, source.files, fault=str(error))
-        values = {key: _plain(setting) for settings in others for key, setting in settings.leaves()}
+        values = {key: _plain(setting) for key, setting in others.items()}
         for number, config in enumerate(configs, start=1):
             values |= _effective(config, f"launch{number}." if number > 1 else "")
         return Snapshot(path, source.files, values, tuple(configs))
 
-    def _parse(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Sequence[Settings]]:
+    def _parse(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Mapping[str, Setting]]:
         """The training runs in a file, and whatever other settings it has."""
         if path.lower().endswith(PYTHON_SUFFIXES):
             from steadyrl.audit.configs.python import read_python
@@ -67,15 +67,15 @@ class SnapshotReader:
 
             text = read_text(source, path)
             if path.lower().endswith(".ipynb"):
-                return read_python(source, path, {}), []
+                return read_python(source, path, {}), {}
             defaults = read_defaults(text, path)
             calls = read_python(source, path, {}) if "GRPOConfig(" in text.replace("class GRPOConfig(", "") else []
-            return calls, [defaults.fields, *[defaults.constants] * self.with_variables]
+            return calls, defaults.fields | (defaults.constants if self.with_variables else {})
         if is_script(source, path):
             return self._parse_script(source, path)
-        return [read_document(source, path, None, needs_parents=False)], []
+        return [read_document(source, path, None, needs_parents=False)], {}
 
-    def _parse_script(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Sequence[Settings]]:
+    def _parse_script(self, source: "_Revision", path: str) -> tuple[Sequence[Config], Mapping[str, Setting]]:
         from steadyrl.audit.configs.launches import launches
         from steadyrl.audit.configs.shell.script import Script
 
@@ -92,7 +92,7 @@ class SnapshotReader:
         for name, words in script.variables.items() if self.with_variables else ():
             if words and (origin := words[0].origin_at()).line and name != "PWD":
                 others.put(name, value_of(spaced(words, origin)), origin)
-        return configs, [others]
+        return configs, dict(others.leaves())
 
 
 class _Revision:
@@ -159,7 +159,7 @@ def _unusual_leaves(tree: Tree, prefix: str, values: dict[str, Setting]) -> Iter
 
 
 def _plain(setting: Setting) -> Setting:
-    return replace(setting, value=_spelled(setting.value)) if isinstance(setting.value, list | Unknown) else setting
+    return Setting(_spelled(setting.value), setting.origin) if isinstance(setting.value, list | Unknown) else setting
 
 
 def _spelled(value: Any) -> Any:
