@@ -1,8 +1,9 @@
 """Settings as they were written: each value with the place that it came from."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.yaml_text import MAX_DEPTH
@@ -19,6 +20,9 @@ class Origin:
         return place or {"flag": "command line"}.get(self.kind, self.kind)
 
 
+_origin = functools.lru_cache(maxsize=20_000)(Origin)  # the same lines recur in each revision of a file
+
+
 @dataclass(frozen=True)
 class Unknown:
     """In place of a value that only running something could tell. `why` completes "... is unknown, since"."""
@@ -29,7 +33,7 @@ class Unknown:
     spelling: str | None = field(default=None, compare=False)  # as it is written, which does not move with its line
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Setting:
     value: Any
     origin: Origin
@@ -51,9 +55,10 @@ class Settings:
         def grown(section: Mapping[Any, Any], prefix: str, above: Origin) -> Tree:
             tree: Tree = {}
             for key, value in section.items():
-                here = Origin(origin.kind, origin.file, (lines or {}).get(f"{prefix}{key}", above.line))
-                nested = isinstance(value, Mapping) and value
-                tree[str(key)] = grown(value, f"{prefix}{key}.", here) if nested else Setting(value, here)
+                name = str(key)
+                here = _origin(origin.kind, origin.file, lines.get(prefix + name, above.line)) if lines else above
+                nested = value and type(value) is dict
+                tree[name] = grown(value, f"{prefix}{name}.", here) if nested else Setting(value, here)
             return tree
 
         return cls(grown(values, "", origin))
@@ -92,7 +97,7 @@ class Settings:
         return parent.pop(leaf, None) if isinstance(parent, dict) else None
 
     def merge(self, later: "Settings", under: str = "") -> None:
-        """Sections merge deeply, and anything else is replaced."""
+        """Sections merge deeply, and anything else is replaced. `later` gives up its sections."""
         tree = later.tree
         for part in reversed(under.split(".")) if under else ():
             tree = {part: tree}
@@ -116,10 +121,11 @@ def _copied(tree: Tree) -> Tree:
 def _merge(tree: Tree, later: Tree) -> None:
     for key, node in later.items():
         present = tree.get(key)
-        if isinstance(node, dict):
-            section = tree[key] = present if isinstance(present, dict) else {}
-            _merge(section, node)
-        elif not (present is not None and node.value in ({}, "???") and (isinstance(present, dict) or node.value)):
+        if present is None or (isinstance(node, dict) and not isinstance(present, dict)):
+            tree[key] = node
+        elif isinstance(node, dict):
+            _merge(cast("Tree", present), node)
+        elif not (node.value in ({}, "???") and (isinstance(present, dict) or node.value)):
             tree[key] = node  # an empty section, and OmegaConf's mark for a missing value, leave what was there
 
 

@@ -22,8 +22,8 @@ Listing = Callable[[str, str], Iterator[list[Listed]]]  # the pages for a path, 
 class _Queue:
     """One path's commits. A page is fetched only when it is needed."""
 
-    def __init__(self, pages: Iterator[list[Listed]], excluded_pages: Iterator[list[Listed]]) -> None:
-        self._pages, self._excluded_pages = pages, excluded_pages
+    def __init__(self, path: str, pages: Iterator[list[Listed]], excluded_pages: Iterator[list[Listed]]) -> None:
+        self.path, self._pages, self._excluded_pages = path, pages, excluded_pages
         self._items: deque[Listed] = deque()
         self._excluded: set[str] = set()
         self._excluded_until: datetime | None = None
@@ -59,37 +59,37 @@ class _Queue:
 class GitHubLog:
     def __init__(self, listing: Listing, exclude: str | None) -> None:
         self._listing, self._exclude = listing, exclude
-        self._queues: dict[str, _Queue] = {}
+        self._queues: list[_Queue] = []
+        self._merged: tuple[str, ...] = ()  # the last commit's parents, if it was a merge
 
     def watch(self, paths: Collection[str], start: str) -> None:
-        def queue(path: str) -> _Queue:
-            return _Queue(self._listing(path, start), self._listing(path, self._exclude) if self._exclude else iter(()))
-
-        self._queues = {path: self._queues.get(path) or queue(path) for path in sorted(paths)}
+        # A path that only one side of a merge still has, as after a rename, is not listed from the merge itself.
+        kept = [queue for queue in self._queues if queue.path in paths]
+        self._queues = kept + [
+            _Queue(path, self._listing(path, sha), self._listing(path, self._exclude) if self._exclude else iter(()))
+            for path in sorted({*paths} - {queue.path for queue in kept})
+            for sha in (start, *self._merged)
+        ]
 
     def __iter__(self) -> Iterator[Touch]:
-        while firsts := {path: first for path, queue in self._queues.items() if (first := queue.first())}:
+        while firsts := {queue: first for queue in self._queues if (first := queue.first())}:
             newest = self._newest(firsts)
-            paths = frozenset(path for path, first in firsts.items() if first.commit.sha == newest.sha)
-            for path in paths:
-                self._queues[path].drop()
-            yield Touch(newest, paths)
+            queues = [queue for queue, first in firsts.items() if first.commit.sha == newest.sha]
+            for queue in queues:
+                queue.drop()
+            self._merged = newest.parents if len(newest.parents) > 1 else ()
+            yield Touch(newest, frozenset(queue.path for queue in queues))
 
-    def _newest(self, firsts: dict[str, Listed]) -> Commit:
-        def is_behind(listed: Listed) -> bool:
-            sha = listed.commit.sha
-            return any(
-                sha in first.commit.parents or (sha != first.commit.sha and sha in self._queues[path].ahead)
-                for path, first in firsts.items()
-            )
+    def _newest(self, firsts: dict[_Queue, Listed]) -> Commit:
+        def is_behind(sha: str) -> bool:
+            others = ((queue, first.commit) for queue, first in firsts.items() if first.commit.sha != sha)
+            return any(sha in commit.parents or sha in queue.ahead for queue, commit in others)
 
-        ready = {path: first for path, first in firsts.items() if not is_behind(first)} or firsts
-        latest = max(first.committed or _LONG_AGO for first in ready.values())
-        (_, newest), *tied = [
-            (path, one.commit) for path, one in ready.items() if (one.committed or _LONG_AGO) == latest
-        ]
-        for path, commit in tied:  # a rebase gives many commits one second, so ask which of them reaches the other
-            if commit.sha != newest.sha:
+        ready = {queue: first for queue, first in firsts.items() if not is_behind(first.commit.sha)} or firsts
+        dated = [(first.committed or _LONG_AGO, queue.path, first.commit) for queue, first in ready.items()]
+        latest, _, newest = max(dated, key=lambda entry: entry[0])
+        for moment, path, commit in dated:  # a rebase gives many commits one second, so ask which reaches which
+            if moment == latest and commit.sha != newest.sha:
                 reached = next(self._listing(path, newest.sha), [])
                 newest = newest if any(one.commit.sha == commit.sha for one in reached) else commit
         return newest

@@ -18,6 +18,7 @@ from steadyrl.core.errors import InputError
 
 MAX_LINKS = 8
 LATER_LAUNCH = re.compile(r"launch(\d+)\.")  # starts the keys of a file's second and further runs
+_PLAIN_LINK = re.compile(r"\$\{(?:oc\.select:)?(\w[\w.]*)(?:,[^{}]*)?\}")
 _LAUNCHERS = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|ray|srun|uv|trl|swift|llamafactory-cli|\S+\.py")
 
 Files = Mapping[str, bytes | None]
@@ -132,8 +133,11 @@ class _Revision:
 def _effective(config: Config, prefix: str) -> dict[str, Setting]:
     values: dict[str, Setting] = {}
     resolver = Resolver(config.settings, lambda _: None, config.variables)
-    for key, setting in _unusual_leaves(config.settings.tree, prefix, values):
-        if isinstance(setting.value, str):
+    for key, setting in list(_unusual_leaves(config.settings.tree, prefix, values)):
+        target = values.get(prefix + link[1]) if (link := _PLAIN_LINK.fullmatch(str(setting.value))) else None
+        if target and not isinstance(target.value, str):  # most are, and need no resolver
+            setting = Setting(target.value, setting.origin)
+        elif isinstance(setting.value, str):
             try:
                 resolved = getattr(resolver.resolve(key.removeprefix(prefix)), "value", Unknown(""))
             except (InputError, RecursionError):
