@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from steadyrl.audit.history.changes import Change
     from steadyrl.audit.history.investigation import Investigation, investigate
     from steadyrl.audit.history.query import History, history
+    from steadyrl.audit.logs.diagnosis import Diagnosis, diagnose
     from steadyrl.core.agent import Wording
     from steadyrl.core.episodes import Episode, Group, Task, Turn
     from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
@@ -31,6 +32,7 @@ __all__ = [
     "Change",
     "Checked",
     "Converted",
+    "Diagnosis",
     "Env",
     "Episode",
     "Evaluation",
@@ -54,6 +56,7 @@ __all__ = [
     "build_agent_messages",
     "check",
     "convert",
+    "diagnose",
     "evaluate",
     "history",
     "investigate",
@@ -67,7 +70,7 @@ _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
     *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
     *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert"),
-    *("audit.history.query", "audit.history.investigation", "api"),
+    *("audit.history.query", "audit.history.investigation", "audit.logs.diagnosis", "api"),
 )
 
 

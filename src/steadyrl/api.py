@@ -48,7 +48,6 @@ def train(
     chosen = [] if trainer is None else [f"run.trainer={trainer}"]
     job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections)
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
-    project_folder = job.file.absolute().parent if job.file else Path.cwd()
     result = None
     try:
         engine = Engine()
@@ -56,7 +55,7 @@ def train(
             engine = bridge = TrlEngine(job.recipe, trl_config)
             job = replace(job, recipe=bridge.recipe)
         folder = RunFolder(_output(job, resume))
-        result = launch(job.recipe, engine, job.objects, listeners, folder, project_folder, resume, allow_changes)
+        result = launch(job.recipe, engine, job.objects, listeners, folder, job.file, resume, allow_changes)
     finally:
         listeners.tell(lambda callback: callback.on_end(result))
     return result

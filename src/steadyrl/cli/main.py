@@ -11,7 +11,7 @@ from steadyrl.core.errors import SteadyError
 from steadyrl.core.text import printable
 
 _WITH_A_MODEL = {"train": "train", "eval": "evaluate", "verify": "verify"}
-_MODULES = _WITH_A_MODEL | {name: name for name in ("check", "convert", "history", "investigate")}
+_MODULES = _WITH_A_MODEL | {name: name for name in ("check", "convert", "history", "investigate", "diagnose")}
 
 
 class _Commands(click.Group):

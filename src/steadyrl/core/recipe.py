@@ -47,6 +47,7 @@ HARMLESS_KEYS = {
         ),
         *("run.output", "run.save_every", "run.keep_last", "run.logged_groups_per_step", "run.trackers", "run.project"),
         *("run.shown_prompt_characters", "run.image_groups_per_step", "optimizer.max_nonfinite_updates"),
+        "run.stop_on",
     ),
 }
 
@@ -235,6 +236,7 @@ class Run(Section):
     output: Text | None = None
     save_every: Whole = 50
     keep_last: Count = 2
+    stop_on: Annotated[Literal["never", "failed", "warning"], spelled()] = "never"
     logged_groups_per_step: Whole = 16
     image_groups_per_step: Whole = 1
     trackers: Annotated[tuple[Annotated[Literal["tensorboard", "wandb", "mlflow"], spelled()], ...], ONE_OR_MANY] = ()

@@ -44,6 +44,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.final = path / "final"
         self.best = path / "best"
+        self.before_onset = path / "before-onset"
         self._lock: int | None = None
 
     @property
@@ -104,9 +105,9 @@ class RunFolder:
             write_atomically(self.path / "run.json", to_json(content, indent=2) + "\n")
             write_atomically(self.path / "recipe.yaml", recipe_yaml)
 
-    def mark_best(self, checkpoint: Path) -> None:
+    def mark(self, link: Path, checkpoint: Path) -> None:
         with self.writing():
-            link_atomically(self.best, checkpoint)
+            link_atomically(link, checkpoint)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

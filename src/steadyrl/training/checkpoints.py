@@ -1,7 +1,7 @@
 """Saves and restores all that a step depends on. Random streams need no saving: each is derived from its step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -68,10 +68,10 @@ def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
     trainer.cursor = Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"]))
 
 
-def prune(folder: RunFolder, keep_last: int) -> None:
-    """The best checkpoint stays."""
-    for path in (checkpoint_path(folder, step) for step in saved_steps(folder)[:-keep_last]):
-        if path.resolve() != folder.best.resolve():
+def prune(folder: RunFolder, keep_last: int, kept_steps: Collection[int | None]) -> None:
+    """A checkpoint that a link names stays too."""
+    for path in (checkpoint_path(folder, step) for step in saved_steps(folder)[:-keep_last] if step not in kept_steps):
+        if path.resolve() not in (folder.best.resolve(), folder.before_onset.resolve()):
             with folder.writing():
                 remove_folder(path)
 

@@ -45,7 +45,7 @@ def launch(
     objects: Mapping[str, Any],
     callbacks: Callbacks,
     folder: RunFolder,
-    project_folder: Path,
+    recipe_file: Path | None,
     resume: bool,
     allow_changes: bool,
 ) -> RunResult:
@@ -54,7 +54,7 @@ def launch(
         for tracker in make_trackers(recipe, callbacks.notify):
             callbacks.add(tracker)
         with prepare(recipe, objects, callbacks) as setup:
-            return _run(setup, engine, callbacks, folder, describe_start(project_folder), resume, allow_changes)
+            return _run(setup, engine, callbacks, folder, describe_start(recipe_file), resume, allow_changes)
     finally:
         folder.release()
 

@@ -4,9 +4,11 @@ import shlex
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Literal
 
+from steadyrl.audit.logs.run import Symptom
 from steadyrl.core.episodes import Group
 from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
 from steadyrl.core.findings import Finding
@@ -15,13 +17,14 @@ from steadyrl.core.run_folder import RunFolder
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters
 from steadyrl.training.callbacks import Callback, Callbacks
-from steadyrl.training.checkpoints import checkpoint_path, prune, save_checkpoint, save_final
+from steadyrl.training.checkpoints import checkpoint_path, prune, save_checkpoint, save_final, saved_steps
 from steadyrl.training.collection import Collected
 from steadyrl.training.evaluation import evaluate_policy
 from steadyrl.training.provenance import evaluation_basis
 from steadyrl.training.records import episode_records, logged_images
 from steadyrl.training.signals import StopRequest
 from steadyrl.training.trainer import BaseTrainer, Stepped
+from steadyrl.training.watch import Watch
 
 
 class Loop(Callback):
@@ -36,6 +39,12 @@ class Loop(Callback):
         self._step_in_hand = self._saved_step = trainer.steps_done
         self._logged_state: tuple[int, Counters] | None = self._state()  # None once there is nothing fit to save
         self._started = self._sampling_seconds = 0.0
+        self._watch = Watch(trainer.setup.recipe.model.dtype)
+        for metrics in folder.read("metrics"):
+            self._watch.add_metrics(metrics)
+        for evaluation in self._evaluations:
+            self._watch.add_evaluation(evaluation)
+        self._watch.news(trainer.steps_done)  # told before the resume
         callbacks.add(self)
 
     def run(self) -> RunResult:
@@ -50,6 +59,8 @@ class Loop(Callback):
             except SteadyError as error:
                 if isinstance(error, DivergedError):
                     self._logged_state = None
+                    with suppress(RunError):
+                        self.on_finding(Finding("diverged", "error", str(error)))
                 raise RunError(f"{error}\n{self._rescue()}") from error
             except (Exception, SystemExit) as error:
                 error.add_note(self._rescue())
@@ -81,6 +92,7 @@ class Loop(Callback):
         self._write_episodes("step", collected.sampled, stepped.rollouts)
         self._folder.append("metrics", metrics)
         self._logged_state = self._state()
+        self._watch.add_metrics(metrics)
         self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
         self._evaluate_and_save()
 
@@ -104,9 +116,32 @@ class Loop(Callback):
             self._write_episodes("eval", groups, ())
             self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
             self._evaluations.append(evaluation)
+            self._watch.add_evaluation(evaluation)
             self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))
+        news = self._watch.news(step)
         if last or step in (self._saved_step, self._best_step()) or (save_every and step % save_every == 0):
             self._save()
+        if news:
+            self._sound_the_alarm(news, may_stop=not last)
+
+    def _sound_the_alarm(self, news: Sequence[Symptom], may_stop: bool) -> None:
+        kept = self._mark_sound_checkpoint()
+        for symptom in news:
+            self._callbacks.notify(Finding(symptom.rule, "warning", symptom.message, symptom.fix))
+        if kept is not None:
+            message = f"The checkpoint of step {kept} is from before the onset, and is kept."
+            fix = f"To go on from there, start a run with model.{'adapter' if self._recipe.model.lora else 'name'}="
+            self._callbacks.notify(Finding("checkpoint-kept", "note", message, f"{fix}{self._folder.before_onset}"))
+        stop_on = self._recipe.run.stop_on
+        if may_stop and any(stop_on == "warning" or (stop_on == "failed" and one.severity == "error") for one in news):
+            raise RunError(
+                f"The run stops for {news[0].rule} from step {news[0].step}, since run.stop_on is {stop_on}."
+            )
+
+    def _mark_sound_checkpoint(self) -> int | None:
+        if (step := self._watch.sound_step(saved_steps(self._folder))) is not None:
+            self._folder.mark(self._folder.before_onset, checkpoint_path(self._folder, step))
+        return step
 
     def _best_step(self) -> int | None:
         scored = [(one.reward, -one.step) for one in self._evaluations if one.step and one.reward is not None]
@@ -122,8 +157,10 @@ class Loop(Callback):
             save_checkpoint(self._trainer, path)
             self._saved_step, self._logged_state = step, self._state()
         if best is not None:
-            self._folder.mark_best(checkpoint_path(self._folder, best))
-        prune(self._folder, self._recipe.run.keep_last)
+            self._folder.mark(self._folder.best, checkpoint_path(self._folder, best))
+        self._mark_sound_checkpoint()
+        kept = self._watch.steps_to_keep(saved_steps(self._folder), is_over=step == self._plan.steps)
+        prune(self._folder, self._recipe.run.keep_last, kept)
         if is_new:
             self._callbacks.tell(lambda callback: callback.on_checkpoint(step, path))
 
@@ -143,7 +180,8 @@ class Loop(Callback):
         self._folder.append("findings", {"step": self._step_in_hand, **asdict(finding)})
 
     def _result(self) -> RunResult:
-        if not any(metrics["grad_norm"] for metrics in self._folder.read("metrics")):
+        was_told = any(symptom.rule == "zero-gradient" for symptom in self._watch.examination.symptoms)
+        if not was_told and not any(metrics["grad_norm"] for metrics in self._folder.read("metrics")):
             message = "No step had a gradient, so the model learned nothing."
             fix = "A group's rewards must differ. Read the episodes, and check the reward and sampling.max_new_tokens."
             self._callbacks.notify(Finding("no-signal", "warning", message, fix))

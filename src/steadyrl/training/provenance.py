@@ -74,7 +74,8 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def describe_start(project_folder: Path) -> dict[str, Any]:
+def describe_start(recipe_file: Path | None) -> dict[str, Any]:
+    project_folder = recipe_file.absolute().parent if recipe_file else Path.cwd()
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -83,6 +84,7 @@ def describe_start(project_folder: Path) -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions,
+        "recipe_file": str(recipe_file.absolute()) if recipe_file else None,
         "git_commit": commit,
         "git_dirty": bool(_git(project_folder, "status", "--porcelain", "--untracked-files=no")) if commit else None,
     }

@@ -73,16 +73,10 @@ class Git:
         return None
 
     def changed_files(self, commit: Commit) -> list[FileChange]:
-        command = (
-            "diff-tree",
-            "-r",
-            "-z",
-            "--name-status",
-            "--no-commit-id",
-            "--root",
-            *commit.parents[:1],
-            commit.sha,
-        )
+        return self.files_between(*commit.parents[:1], commit.sha)
+
+    def files_between(self, *shas: str) -> list[FileChange]:
+        command = ("diff-tree", "-r", "-z", "--name-status", "--no-commit-id", "--root", *shas)
         try:
             output = self._output(*command, "--find-renames", "-l0")
         except RunError:  # a partial clone lacks the files to compare

@@ -1,0 +1,1 @@
+"""Whether a run went wrong, at which step, and what to try."""

@@ -1,0 +1,1 @@
+"""The symptoms of a run. docs/diagnose.md gives each threshold."""
