@@ -34,5 +34,5 @@ def history(request, repo, github):
         where = repo.folder if request.param == "clone" else "owner/repo"
         return steadyrl.history(where, file, param, access=steadyrl.Access(github.url), **options)
 
-    github.page_size = 3
+    github.page_size, read.by_api = 3, request.param == "api"
     return read

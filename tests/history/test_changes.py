@@ -1,8 +1,11 @@
 """What counts as the same key, what `--param` picks, and each change's effect."""
 
+import re
+
 import pytest
 
 import steadyrl
+from steadyrl.audit.history.changes import masked_line
 from tests.support.repos import Repo, easyr1_config
 
 
@@ -28,6 +31,8 @@ def last_edit(before, after, name="c.yaml", start="2026-01-01T12:00:00+00:00", *
         ),
         ("shuffle: true", "offload: true", {("removed", "shuffle", None), ("added", "offload", None)}),
         ("a: {enabled: true}", "b: {enabled: false}", {("removed", "a.enabled", None), ("added", "b.enabled", None)}),
+        ("actor: {lr: 0.1}", "critic: {lr: 0.1}", {("removed", "actor.lr", None), ("added", "critic.lr", None)}),
+        ("epsilon: 0.28", "epsilon_high: 0.28", {("removed", "epsilon", None), ("added", "epsilon_high", None)}),
         ("a: {}", "a: {b: 1}", {("added", "a.b", None)}),
         ("a: 1", "a: null", {("changed", "a", None)}),
         ("a: ${oc.env:X}/1", "\n\na: ${oc.env:X}/2", {("changed", "a", None)}),
@@ -66,6 +71,48 @@ def test_a_script_is_read_through_its_variables(repo):
     assert [one.after for one in steadyrl.history(repo.folder, "run.sh", "BACKEND").changes] == ["b", "a"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.sh", "K=@\npython t.py size=$((NODES * K))"),
+        ("a.sh", "python t.py size=$(($(nproc) * @))"),
+        ("a.sh", "LR=$(python -c 'print(@)')\npython t.py lr=$LR"),
+        ("a.sh", 'if [ "$(hostname)" = a ]; then LR=@; else LR=9; fi\npython t.py lr=$LR'),
+        ("a.sh", "python t.py data=$HOME/@.parquet"),
+        ("a.py", "from trl import GRPOConfig as G\nG(learning_rate=float(os.environ['X']) * @)"),
+    ],
+)
+def test_what_only_a_run_could_tell_is_compared_as_written(name, text):
+    change = last_edit(text.replace("@", "16"), text.replace("@", "32"), name)[-1]
+    assert "16" in change.before and "32" in change.after and change.line_number
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            'hub_token: Optional[str] = "S3CRET"',
+            "authorization: Bearer S3CRET",
+            "run --password S3CRET",
+            "wandb login S3CRET",
+        ),
+        *(
+            "https://S3CRET@github.com/a/b",
+            '["HF_TOKEN=S3CRET"]',
+            "# export WANDB_API_KEY=S3CRET",
+            "x: hf_" + "S3CRET" * 6,
+        ),
+    ],
+)
+def test_a_diff_shows_no_secret(line):
+    assert "S3CRET" not in masked_line(line)
+
+
+def test_secrets_are_hidden_by_any_route():
+    changes = last_edit("api_key: S3CRET\nb: 1", "api: S3CRET\npassword: 7357\nh: ${password}\nb: [HF_TOKEN=S3CRET]")
+    assert len(changes) == 4 and not re.search("S3CRET|7357", repr([(one.before, one.after) for one in changes]))
+
+
 def test_secrets_are_hidden():
     changes = last_edit("hub_token: hf_old\neos_token: a\nu: x", "hub_token: hf_new\neos_token: b\nu: https://me:pw@h/")
     assert {one.param: one.after for one in changes} == {"hub_token": "***", "eos_token": "b", "u": "https://***@h/"}
@@ -83,6 +130,11 @@ class TestParam:
     @pytest.mark.parametrize("param", ["a.clip_ratio", "clip_ratio", "clip_eps", "a.clip_eps", "clip_*", "*ratio"])
     def test_any_name_gives_the_whole_story(self, params, param):
         assert params(param) == [("a.clip_ratio", 0.3), ("a.clip_ratio", 0.2), ("a.clip_eps", 0.2), ("a.clip_eps", 0.1)]
+
+    def test_an_earlier_key_of_the_same_name_is_mentioned(self, repo):
+        for text in ("a: {kl: 1}", "z: 1", "z: 1\nb: {kl: 2}"):
+            repo.commit({"c.yaml": text})
+        assert "also the name of a.kl" in steadyrl.history(repo.folder, "c.yaml", "kl").findings[0].message
 
     def test_globs_and_sections(self, params):
         assert params("*.temp") == [("b.temp", 2), ("a.temp", 1), ("b.temp", 1)]
@@ -138,6 +190,9 @@ MICRO = "ppo_micro_batch_size_per_gpu: "
         ("2026-01-01", *(f"rewards: [a]\nmemory: {{update_micro_batch: {n}}}" for n in (4, 1)), "resources"),
         ("2026-01-01", "x: {learning_rate: 1}", "x: {learning_rate: 2}", "learning"),
         ("2026-01-01", "micro_batch_size: 1", "micro_batch_size: 2", "unknown"),
+        ("2026-01-01", *(f"num_generations: 2\n{key}: 0.1" for key in ("learning_rate", "lerning_rate")), "learning"),
+        ("2026-01-01", *(f"num_generations: 2\n{key}: 0.1" for key in ("lerning_rate", "learning_rate")), "learning"),
+        ("2026-01-01", "project: {needs: [a]}", "project: {needs: [b]}", "unknown"),
         ("2026-01-01", "our_knob: 1", "our_knob: 2", "unknown"),
     ],
 )

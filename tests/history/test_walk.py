@@ -123,14 +123,17 @@ def config(a=1, b=1):
 
 @pytest.mark.parametrize("on_main", [config(b=2), config(a=5), config(a=5, b=2)])
 @pytest.mark.parametrize("merged_a", [1, 3, 5, 9])
-def test_a_merge_lists_what_it_made_and_drops_what_it_overruled(repo, history, on_main, merged_a):
+def test_a_merge_lists_what_it_made_or_undid_and_drops_what_never_arrived(repo, history, on_main, merged_a):
     born = repo.commit({"c.yaml": config()})
     side = repo.on("side", born).commit({"c.yaml": config(a=3)})
     main = repo.on("main").commit({"c.yaml": on_main})
     main_a = 5 if "a: 5" in on_main else 1
     merge = repo.merge("side", {"c.yaml": on_main.replace(f"a: {main_a}", f"a: {merged_a}", 1)})
     by_main, by_side = [(main, 1, 5)] * (main_a == 5), [(side, 1, 3)]
-    expected = {main_a: by_main, 3: by_side}.get(merged_a, [(merge, main_a, merged_a), *by_main, *by_side])
+    by_merge = [(merge, main_a, merged_a)] * (merged_a != main_a and (merged_a != 3 or main_a == 5))
+    expected = [*by_merge, *by_main, *by_side * (merged_a != main_a)]
+    if history.by_api and (on_main, merged_a) == (config(a=5), 3):  # it lists no merge whose file is the branch's
+        expected = by_side
     assert told(history("c.yaml", "a")) == [*expected, (born, None, 1)]
 
 
@@ -162,6 +165,14 @@ def test_random_edits_of_a_file_and_its_bases_in_one_second(repo, history, seed)
         if before.get("k") != values["k"]:
             expected.insert(0, (sha, before.get("k"), values["k"]))
     assert told(history("c.yaml", "k")) == expected
+
+
+def test_since_another_branch_says_what_no_commit_explains(repo, history):
+    born = repo.commit({"c.yaml": config()})
+    good = repo.on("release", born).commit({"c.yaml": config(a=5)})
+    repo.on("main").commit({"c.yaml": config(b=2)})
+    found = history("c.yaml", since=good)
+    assert [one.param for one in found.changes] == ["b"] and "a 5 -> 1" in found.findings[0].message
 
 
 def test_since_puts_learning_first_and_until_looks_back(repo, history):

@@ -27,7 +27,9 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_KEY = re.compile(r"-*((hub|use_auth|wandb)[_-])?token|-*wandb[_-]key|[A-Z0-9_]*(TOKEN|_KEY)")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+_CREDENTIAL = re.compile(
+    r"(?<=://)(?!git@)[^/\s@]+(?=@)|\b(?:hf_|gh[pousr]_|github_pat_|sk-)[\w-]*[A-Za-z0-9]{24}[\w-]*"
+)
 
 
 @contextmanager
@@ -96,8 +98,8 @@ def is_secret_key(key: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """Mask passwords in URLs and the values of secret environment variables, which other code's errors may quote."""
+    """Mask passwords in URLs, tokens of known shapes, and secret variables' values, which errors may quote."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_VARIABLE.search(name):
             text = text.replace(value, f"${name}")
-    return _URL_PASSWORD.sub("***", text)
+    return _CREDENTIAL.sub("***", text)

@@ -68,6 +68,8 @@ def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
+        if "single document" in str(error.context):
+            raise InputError(f"{source}{line}: a second YAML document starts here. Keep one in a file.") from None
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}. {fix}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None

@@ -68,7 +68,7 @@ def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
     trainer.cursor = Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"]))
 
 
-def prune(folder: RunFolder, keep_last: int, kept_steps: Collection[int | None]) -> None:
+def prune(folder: RunFolder, keep_last: int, kept_steps: Collection[int]) -> None:
     """A checkpoint that a link names stays too."""
     for path in (checkpoint_path(folder, step) for step in saved_steps(folder)[:-keep_last] if step not in kept_steps):
         if path.resolve() not in (folder.best.resolve(), folder.before_onset.resolve()):

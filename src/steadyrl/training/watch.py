@@ -43,14 +43,15 @@ class Watch:
         return news
 
     def sound_step(self, saved_steps: Sequence[int]) -> int | None:
-        """The last checkpoint from before the onset. A step samples with the weights of the step before it."""
-        return _last_before(saved_steps, (self.examination.onset_step or 0) - 1)
+        return min(_from_before(saved_steps, self.examination.onset_step), default=None)
 
-    def steps_to_keep(self, saved_steps: Sequence[int], is_over: bool) -> set[int | None]:
+    def steps_to_keep(self, saved_steps: Sequence[int], is_over: bool) -> set[int]:
         """A fall is certain only some steps after its onset, by when the checkpoint from before would be gone."""
-        suspect = None if is_over else _last_before(saved_steps, (self._suspect_step or 0) - 1)
-        return {self.sound_step(saved_steps), _last_before(saved_steps, self.examination.onset_step or 0), suspect}
+        suspect = None if is_over else self._suspect_step
+        return _from_before(saved_steps, self.examination.onset_step) | _from_before(saved_steps, suspect)
 
 
-def _last_before(steps: Sequence[int], limit: int) -> int | None:
-    return max((step for step in steps if step < limit), default=None)
+def _from_before(saved_steps: Sequence[int], onset: int | None) -> set[int]:
+    """The last checkpoint, and one more if that holds the very weights which sampled the onset's step."""
+    earlier = [step for step in saved_steps if step < (onset or 0)]
+    return set(earlier[-2:] if earlier and earlier[-1] + 1 == onset else earlier[-1:])

@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steadyrl.audit.configs.settings import Origin, Setting, Unknown
@@ -80,7 +80,10 @@ class Evaluator:
                     )
                 return Setting(self._unknown(node), self.origin(node))
         try:
-            return Setting(self._computed(node), self.origin(node))
+            value = self._computed(node)
+            if isinstance(value, Unknown) and not isinstance(node, ast.Name):
+                value = replace(value, spelling=ast.unparse(node))
+            return Setting(value, self.origin(node))
         except (ArithmeticError, TypeError, ValueError, LookupError):
             return Setting(self._unknown(node), self.origin(node))
 

@@ -32,6 +32,10 @@ class Unknown:
     may_be_absent: bool = False
     spelling: str | None = field(default=None, compare=False)  # as it is written, which does not move with its line
 
+    @property
+    def spelled(self) -> str:
+        return self.spelling or (f"${{{self.variable}}}" if self.variable else "$(...)")
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:

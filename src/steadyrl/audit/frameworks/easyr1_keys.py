@@ -26,9 +26,9 @@ KEYS = Keys(
         **names("model_path tokenizer_path override_config lora.target_modules lora.exclude_modules", ACTOR + "model."),
         **names("strategy lr_warmup_steps min_lr_ratio", ACTOR + "optim."),
         **names("torch_dtype mp_param_dtype mp_reduce_dtype mp_buffer_dtype", ACTOR + "fsdp."),
-        **names("seed dtype ignore_eos", ROLLOUT),
+        **names("seed dtype ignore_eos max_model_len", ROLLOUT),
         **names("reward_function reward_function_kwargs skip_special_tokens reward_type", "worker.reward."),
-        **names("worker.critic trainer.critic_warmup trainer.load_checkpoint_path"),
+        **names("worker.critic trainer.critic_warmup trainer.load_checkpoint_path trainer.val_only"),
     },
     resources={
         **under(ACTOR + "micro_batch_size_per_device_for_", {"update": 4, "experience": 16}),
@@ -40,7 +40,7 @@ KEYS = Keys(
         **names("enable_full_shard enable_rank0_init use_orig_params fsdp_size", ACTOR + "fsdp."),
         **names(
             """
-            name limit_images gpu_memory_utilization enforce_eager enable_chunked_prefill max_model_len
+            name limit_images gpu_memory_utilization enforce_eager enable_chunked_prefill
             max_num_batched_tokens
         """,
             ROLLOUT,
@@ -53,7 +53,7 @@ KEYS = Keys(
         **names("disable_log_stats disable_tqdm val_override_config", ROLLOUT),
         **names(
             """
-            project_name experiment_name logger val_only val_generations_to_log save_model_only save_checkpoint_path
+            project_name experiment_name logger val_generations_to_log save_model_only save_checkpoint_path
             ray_timeline find_last_checkpoint
         """,
             "trainer.",

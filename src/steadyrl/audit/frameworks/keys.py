@@ -58,5 +58,10 @@ class Keys:
             key = key.rpartition(".")[0]
         return "unknown"
 
+    def is_current(self, key: str) -> bool:
+        """Whether it is listed by this very name, and has not been replaced."""
+        is_listed = key in self.learning or key in self.resources or key in self.none
+        return is_listed and key not in self.removed and key not in self.renamed
+
     def all(self) -> list[str]:
         return [*self.learning, *self.resources, *self.none]

@@ -40,6 +40,7 @@ KEYS = Keys(
             "policy.",
         ),
         **names("max_new_tokens temperature top_p top_k stop_token_ids stop_strings", "policy.generation."),
+        **names("max_model_len precision kv_cache_dtype", "policy.generation.vllm_cfg."),
         **names("data env reward_penalties"),
     },
     resources={

@@ -34,6 +34,7 @@ KEYS = Keys(
             """
             prompt_length response_length dtype ignore_eos do_sample over_sample_rate multi_turn agent logprobs_mode
             quantization quantization_config_file seed full_determinism enable_rollout_routing_replay qat
+            max_model_len calculate_log_probs
         """,
             ROLLOUT,
         ),
@@ -44,7 +45,8 @@ KEYS = Keys(
         """,
             MODEL,
         ),
-        **names("critic reward reward_model reward_manager custom_reward_function distillation trainer.critic_warmup"),
+        **names("critic reward reward_model reward_manager custom_reward_function distillation"),
+        **names("critic_warmup resume_mode resume_from_path val_only", "trainer."),
     },
     resources={
         **under(ACTOR, {"ppo_micro_batch_size": None, "ppo_micro_batch_size_per_gpu": None, "use_dynamic_bsz": False}),
@@ -68,7 +70,7 @@ KEYS = Keys(
         **names(
             """
             name gpu_memory_utilization enforce_eager cudagraph_capture_sizes free_cache_engine data_parallel_size
-            expert_parallel_size pipeline_model_parallel_size max_num_batched_tokens max_model_len max_num_seqs
+            expert_parallel_size pipeline_model_parallel_size max_num_batched_tokens max_num_seqs
             enable_chunked_prefill enable_prefix_caching scheduling_policy load_format log_prob_use_dynamic_bsz
             log_prob_max_token_len_per_gpu multi_stage_wake_up engine_kwargs checkpoint_engine skip_tokenizer_init
             layered_summon layer_name_map nnodes n_gpus_per_node disaggregation mtp
@@ -96,13 +98,13 @@ KEYS = Keys(
             "data.",
         ),
         **names("checkpoint profiler calculate_entropy calculate_sum_pi_squared", ACTOR),
-        **names("val_kwargs disable_log_stats calculate_log_probs trace profiler prometheus", ROLLOUT),
+        **names("val_kwargs disable_log_stats trace profiler prometheus", ROLLOUT),
         **names("trust_remote_code external_lib", MODEL),
         **names("global_profiler actor_rollout_ref.ref.profiler"),
         **names(
             """
             project_name experiment_name logger log_val_generations rollout_data_dir validation_data_dir
-            esi_redundant_time resume_mode resume_from_path val_only default_hdfs_dir default_local_dir
+            esi_redundant_time default_hdfs_dir default_local_dir
             del_local_ckpt_after_load max_actor_ckpt_to_keep max_critic_ckpt_to_keep
         """,
             "trainer.",

@@ -1,5 +1,6 @@
 """A change of one setting in one commit, as it is reported."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -46,12 +47,13 @@ class Edit:
 
 def edit_of(step: Step, setup: Setup) -> Edit:
     judge = Judge(setup, step.before, step.after, step.commit.day)
-    changes = tuple(_change(step.commit, one, judge) for one in step.differences)
+    changes = tuple(_change(step.commit, one, judge, step.after.path) for one in step.differences)
     return Edit(step.commit, step.after.path, step.before_sha, step.before.path, changes)
 
 
-def _change(commit: Commit, difference: Difference, judge: Judge) -> Change:
+def _change(commit: Commit, difference: Difference, judge: Judge, path: str) -> Change:
     before, after, judgement = difference.before, difference.after, judge.judge(difference)
+    key = next(filter(_is_secret, (difference.key, difference.previous_key or "")), difference.key)
     return Change(
         sha=commit.sha,
         author=commit.author,
@@ -60,9 +62,9 @@ def _change(commit: Commit, difference: Difference, judge: Judge) -> Change:
         kind=difference.kind,
         param=difference.key,
         previous_param=difference.previous_key,
-        before=masked(difference.key, before.value) if before else None,
-        after=masked(difference.key, after.value) if after else None,
-        file=next(one.origin.file for one in (after, before) if one),
+        before=masked(key, before.value) if before else None,
+        after=masked(key, after.value) if after else None,
+        file=next(one.origin.file or path for one in (after, before) if one),
         line_number=after.origin.line if after else None,
         effect=judgement.effect,
         reason=judgement.reason,
@@ -75,20 +77,28 @@ def masked(key: str, value: Any) -> Any:
         return {name: masked(str(name), item) for name, item in value.items()}
     if isinstance(value, list):
         return [masked(key, item) for item in value]
-    if isinstance(value, float) and not -1e309 < value < 1e309:
+    if _is_secret(key) and value not in (None, "", True, False):
+        return MASK
+    if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no such number
-    if not isinstance(value, str) or not value:
-        return value
-    return MASK if is_secret_key(key.rpartition(".")[2]) else without_secrets(value)
+    return (
+        re.sub(r"(?<![\w-])([\w-]+)=\S+", _without_value, without_secrets(value)) if isinstance(value, str) else value
+    )
 
 
 def masked_line(line: str) -> str:
-    def hide(match: re.Match[str]) -> str:
-        return match[1] + match[2] + MASK if is_secret_key(match[1]) else match[0]
+    """Whatever follows a secret's name is left out, since it may be quoted, typed or spaced in any way."""
+    names = (name for name in re.finditer(r"[\w-]+", line) if _is_secret(name[0]) or name[0] == "login")
+    found = next((name for name in names if "#" not in line[: name.start()] or "=" in line[name.end() :]), None)
+    return without_secrets(line if found is None else f"{line[: found.end()]} {MASK}")
 
-    return without_secrets(
-        re.sub(r"(?<![\w-])([\w-]+)([\"']?(?:\s*:\s*str\s*=|\s*[:=]|(?<=key)|(?<=token))\s*)(?=\S)[^\s{]*", hide, line)
-    )
+
+def _is_secret(key: str) -> bool:
+    return is_secret_key(key.rpartition(".")[2])
+
+
+def _without_value(assignment: re.Match[str]) -> str:
+    return f"{assignment[1]}={MASK}" if _is_secret(assignment[1]) else assignment[0]
 
 
 def shown(value: Any, max_characters: int = 200) -> str:

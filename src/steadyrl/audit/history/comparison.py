@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from steadyrl.audit.configs.settings import Setting
+from steadyrl.audit.frameworks.keys import Keys
 
 Kind = Literal["changed", "added", "removed", "key_renamed", "key_moved"]
 Values = Mapping[str, Setting]
 
 MAX_PAIRS = 100_000  # of an old and a new key to weigh in one commit; beyond it, they are removed and added
+_COUNTERPARTS = (
+    *({"low", "high"}, {"min", "max"}, {"prompt", "response", "completion"}, {"train", "eval"}, {"train", "val"}),
+    *({"actor", "critic", "reward", "ref"}, {"update", "experience"}, {"input", "output"}),
+)
 _FILLERS = {
     "use",
     "enable",
@@ -55,7 +60,7 @@ def alike(one: Setting | None, other: Setting | None) -> bool:
     return one is other or (one is not None and other is not None and same(one.value, other.value))
 
 
-def compare(before: Values, after: Values, known_renames: Mapping[str, str]) -> list[Difference]:
+def compare(before: Values, after: Values, keys: Keys) -> list[Difference]:
     """In the order of the file, and then the removed keys."""
     differing = [
         key
@@ -68,7 +73,7 @@ def compare(before: Values, after: Values, known_renames: Mapping[str, str]) -> 
     sections = {key.rsplit(".", depth)[0] for key in (*gone, *added) for depth in range(1, key.count(".") + 1)}
     gone = [key for key in gone if not (key in sections and before[key].value in (None, {}))]
     added = [key for key in added if not (key in sections and after[key].value in (None, {}))]
-    sources = _Pairing(before, after, known_renames).sources(gone, added) if gone and added else {}
+    sources = _Pairing(before, after, keys).sources(gone, added) if gone and added else {}
 
     differences, is_new = [], set(added)
     for key in differing:
@@ -85,8 +90,8 @@ def compare(before: Values, after: Values, known_renames: Mapping[str, str]) -> 
 
 
 class _Pairing:
-    def __init__(self, before: Values, after: Values, known_renames: Mapping[str, str]) -> None:
-        self._before, self._after, self._known = before, after, known_renames
+    def __init__(self, before: Values, after: Values, keys: Keys) -> None:
+        self._before, self._after, self._keys = before, after, keys
         self._old_places, self._new_places = _places(before, after), _places(after, before)
         self._leaves = Counter(map(_leaf, (*before, *after)))
         self._values = Counter(repr(before[key].value) for key in self._old_places)
@@ -96,7 +101,7 @@ class _Pairing:
         """Each new key's old name. The best pairs go first, and one key may be split in two, as into min and max."""
         by_part: dict[str, list[str]] = defaultdict(list)
         for old in gone:
-            for part in self._parts(old) | {self._known.get(old, old)}:
+            for part in self._parts(old) | {self._keys.renamed.get(old, old)}:
                 by_part[part].append(old)
         candidates = {new: [by_part.get(part, []) for part in (*self._parts(new), new)] for new in added}
         if sum(len(olds) for lists in candidates.values() for olds in lists) > MAX_PAIRS:
@@ -121,8 +126,10 @@ class _Pairing:
         """0 if `new` is another setting."""
         value, new_value = self._before[old].value, self._after[new].value
         equal, in_place = same(value, new_value), self._old_places[old] == self._new_places[new]
-        if self._known.get(old) == new:
+        if self._keys.renamed.get(old) == new:
             return 8 + equal
+        if (self._keys.is_current(old) and self._keys.is_current(new)) or _are_counterparts(old, new):
+            return 0
         if _leaf(old) == _leaf(new):  # a name such as `enabled` needs more than itself
             path = _overlap(set(old.split(".")[:-1]), set(new.split(".")[:-1]))
             is_rare = self._leaves[_leaf(old)] == 2 or equal
@@ -153,6 +160,11 @@ def _places(values: Iterable[str], others: Values) -> dict[str, str | None]:
         else:
             places[key] = above
     return places
+
+
+def _are_counterparts(old: str, new: str) -> bool:
+    ours, theirs = (set(re.split(r"[._-]", key.lower())) for key in (old, new))
+    return any(group & (ours - theirs) and group & (theirs - ours) for group in _COUNTERPARTS)
 
 
 def _is_telling(value: Any) -> bool:

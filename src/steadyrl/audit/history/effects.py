@@ -1,5 +1,6 @@
 """Whether a change can alter what is learned, judged with the rest of the config and the framework as it then was."""
 
+import difflib
 import functools
 import re
 from contextlib import suppress
@@ -53,7 +54,7 @@ class Judge:
 
     def judge(self, difference: Difference) -> Judgement:
         if difference.kind in ("key_renamed", "key_moved"):
-            return Judgement("none", "the value is the same under a new name")
+            return self._new_name(difference.previous_key or "", difference.key)
         launch = LATER_LAUNCH.match(difference.key)
         number, key = (int(launch[1]) - 1, difference.key[launch.end() :]) if launch else (0, difference.key)
         configs = [one.configs[number] for one in self._snapshots if number < len(one.configs)]
@@ -73,6 +74,21 @@ class Judge:
         if cuts_passes and configs:
             return self._micro_batches(framework, number, key)
         return _by_name_alone(key) if effect == "unknown" else Judgement(effect, _REASONS[effect])
+
+    def _new_name(self, old: str, new: str) -> Judgement:
+        keys = framework_named(self._setup.framework).keys if self._setup.framework else None
+        is_a_slip = difflib.SequenceMatcher(None, old.rpartition(".")[2], new.rpartition(".")[2]).ratio() >= 0.9
+        if keys and keys.is_current(old) and keys.effect(old) != "none":
+            return Judgement(keys.effect(old), f"{old} is the name that is read, and it is no longer set")
+        if (
+            keys
+            and keys.is_current(new)
+            and keys.effect(new) != "none"
+            and is_a_slip
+            and _sections(old) == _sections(new)
+        ):
+            return Judgement(keys.effect(new), f"{old} was misspelt, and so was not read")
+        return Judgement("none", "the value is the same under a new name")
 
     def _version(self, framework: Framework) -> Version:
         return self._setup.version or framework.version_on(self._day or "9999")
@@ -163,7 +179,8 @@ def _by_name_alone(key: str) -> Judgement:
             "unknown", "under some losses a micro-batch size changes the gradient, and this one is unknown"
         )
     by_section = {effect for effect, pattern in _SECTIONS.items() if pattern.search(key)}
-    by_key = {framework_named(name).keys.effect(key) for name in PEERS} - {"unknown"}
+    # TRL's keys are flat, so none of them stands for a section.
+    by_key = {framework_named(name).keys.effect(key) for name in PEERS if name != "trl" or "." not in key} - {"unknown"}
     for effects in (by_section & {"none"}, by_key, _leaves().get(leaf, set()), by_section):
         if len(effects) == 1:
             (effect,) = effects

@@ -21,7 +21,18 @@ _LOG = (
     *("log", "-z", "--no-show-signature", "--no-notes", "--no-color", "--encoding=UTF-8"),
     "--format=%x00%H%n%P%n%at%n%aN%n%s",
 )
-_NAMES = ("--name-only", "--root", "--no-renames", "--no-relative", "--no-ext-diff", "--no-textconv", "-O/dev/null")
+_NAMES = (
+    "--name-only",
+    "--root",
+    "--no-diff-merges",
+    "--no-renames",
+    "--no-relative",
+    "--no-ext-diff",
+    "--no-textconv",
+    "-O/dev/null",
+)
+_A_LINE: tuple[str, ...] = ("--show-pulls",)
+_BRANCHES = ("--date-order", "--full-history")
 _FILE_MODES = (b"100644", b"100755")
 _PLACES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")  # a hook sets these
 
@@ -70,6 +81,11 @@ class Git:
             and any(b"%s %s\0" % (mode, os.fsencode(name)) in tree[1] for mode in _FILE_MODES)
         ):
             raise RunError(f"This clone lacks {path} at {sha[:10]}. Clone without --filter, or give owner/name.")
+        return None
+
+    def fork_point(self, one: str, other: str, paths: Collection[str]) -> str | None:
+        with suppress(RunError):
+            return self._output("merge-base", one, other).decode().strip()
         return None
 
     def changed_files(self, commit: Commit) -> list[FileChange]:
@@ -175,13 +191,13 @@ class _GitLog:
 
     def __iter__(self) -> Iterator[Touch]:
         # Only branches need sorting, and git sorts only after it has walked the whole history.
-        order: list[str] = []
+        mode = _A_LINE
         while self._next:
             (paths, start), self._next = self._next, None
-            with closing(self._git.touches([*order, start, *self._excluded], paths)) as touches:
+            with closing(self._git.touches([*mode, start, *self._excluded], paths)) as touches:
                 for touch in touches:
-                    if len(touch.commit.parents) > 1 and not order:
-                        order, self._next = ["--date-order"], (paths, touch.commit.sha)
+                    if not touch.paths and mode is _A_LINE:  # a merge, some of whose parents git may hide here
+                        mode, self._next = _BRANCHES, (paths, touch.commit.sha)
                     else:
                         yield touch
                     if self._next:

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -12,7 +12,7 @@ from urllib.parse import quote
 from steadyrl.audit.history.github_log import GitHubLog, Listed
 from steadyrl.audit.history.http_client import RAW, ApiError, Client
 from steadyrl.audit.history.issues import Issue
-from steadyrl.audit.history.repository import Commit, FileChange
+from steadyrl.audit.history.repository import Commit, FileChange, commits_touching
 from steadyrl.core.errors import InputError
 from steadyrl.core.text import excerpt
 
@@ -56,6 +56,10 @@ class GitHub:
             if entry.get("encoding") == "base64":
                 return base64.b64decode(entry["content"] or "")
             return self.client.get(self._contents(path), {"ref": sha}, by_sha=True, accept=RAW).content  # above 1 MB
+
+    def fork_point(self, one: str, other: str, paths: Collection[str]) -> str | None:
+        own = list(commits_touching(self, paths, one, other))
+        return next(iter(own[-1].parents), None) if own else one
 
     def changed_files(self, commit: Commit) -> list[FileChange]:
         with _understood():

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -73,6 +74,7 @@ def investigate(
         newer: list[Change] = []
         matches = _matches(edits, lineage, before, after, newer)
         if (found := next(matches, None)) is None:
+            query.findings += lineage.namesakes()
             raise _no_match(param, before, after, [one for one in newer if lineage.includes(one)], query)
         (edit, change), renames = found, [one for one in newer if one.previous_param]
         older = tuple(one for other, one in matches if other is not edit) if every_match else ()
@@ -122,6 +124,7 @@ def _matches(
 def _is(value: Any, given: Any) -> bool:
     """Text is read as an override's would be. An absent key counts as null."""
     read = (None if given == "None" else parse_value(given.strip())) if isinstance(given, str) else given
+    read = re.sub(r"^\$\{?HOME\}?", "~", read) if isinstance(read, str) else read  # as a script is read
     return same(value, given) or same(value, read)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from steadyrl.audit.frameworks.catalogue import choose_release, framework_named
+from steadyrl.audit.frameworks.keys import Keys
 from steadyrl.audit.history.access import Access, open_repository, path_in
-from steadyrl.audit.history.changes import BY_IMPORTANCE, Change, Edit, edit_of
+from steadyrl.audit.history.changes import BY_IMPORTANCE, Change, Edit, edit_of, masked, shown
+from steadyrl.audit.history.comparison import alike
 from steadyrl.audit.history.effects import Setup
 from steadyrl.audit.history.repository import Repository, commits_touching
 from steadyrl.audit.history.selection import Lineage, lineage_in_the_past, lineage_today, matching, no_such_setting
@@ -45,6 +47,10 @@ def history(
         edits: Iterable[Edit] = query.edits(since, framework, framework_version)
         lineage, edits = query.lineage(param, edits) if param else (None, edits)
         changes = [one for edit in edits for one in edit.changes if lineage is None or lineage.includes(one)]
+        if since:
+            query.note_unexplained(since, changes, lineage)
+        if lineage:
+            query.findings += lineage.namesakes()
     if since:
         changes.sort(key=lambda change: BY_IMPORTANCE.index(change.effect))
     return History(tuple(changes), tuple(dict.fromkeys(query.findings)))
@@ -79,7 +85,7 @@ class Query:
         setup = Setup(
             model.name if model else None, choose_release(model, version).number if model and version else None
         )
-        walk = Walk(self.reader, model.keys.renamed if model else {}, self.findings.append)
+        walk = Walk(self.reader, model.keys if model else Keys({}, {}, {}), self.findings.append)
         ever_parsed = not self.today.fault
         for count, step in enumerate(
             walk.steps(self._head, self.today, since and self._repository.commit(since).sha), 1
@@ -99,6 +105,20 @@ class Query:
         if lineage := lineage_in_the_past(param, changes):
             return lineage, edits
         raise no_such_setting(param, self.today.path, [*self.today.values, *(change.param for change in changes)])
+
+    def note_unexplained(self, since: str, changes: Sequence[Change], lineage: Lineage | None) -> None:
+        then = self.reader.read(self._repository.commit(since).sha, self.today.path)
+        listed = {change.param for change in changes}
+        differing = [
+            f"{key} {shown(masked(key, old.value))} -> {shown(masked(key, new.value))}"
+            for key, new in self.today.values.items()
+            if (old := then.values.get(key)) and not alike(old, new) and key not in listed
+            if lineage is None or key in lineage.names
+        ]
+        if differing:
+            message = f"These differ from {since} too, through no commit that is listed: {'; '.join(differing)}."
+            fix = f"{since} may be on another branch: swap --since and --until to see that branch's changes."
+            self.findings.append(Finding("unexplained-difference", "warning", message, fix, self.today.path))
 
     def _last_known(self, path: str) -> Snapshot:
         """A file that is gone has a history too, and one that was renamed is followed forwards."""

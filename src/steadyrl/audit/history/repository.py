@@ -35,7 +35,7 @@ class FileChange:
 
 
 class Log(Protocol):
-    """The commits that touch some paths, each before its parents, simplified as `git log -- PATH` does."""
+    """The commits that touch some paths, each before its parents. They form a line up to the first merge."""
 
     def watch(self, paths: Collection[str], start: str) -> None:
         """From now on, these paths. Commits from `start` back may come again."""
@@ -52,6 +52,9 @@ class Repository(Protocol):
 
     def read(self, sha: str, path: str, max_bytes: int) -> bytes | None:
         """None if it is no file there. A larger file gives `max_bytes` of anything; a link gives its target."""
+
+    def fork_point(self, one: str, other: str, paths: Collection[str]) -> str | None:
+        """A commit that has these paths as they were where `one` parted from `other`."""
 
     def changed_files(self, commit: Commit) -> list[FileChange]:
         """Since its first parent."""

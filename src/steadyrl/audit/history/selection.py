@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from steadyrl.audit.history.changes import Change
 from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Finding
 
 MAX_LISTED = 30
 
@@ -49,12 +50,21 @@ def no_such_setting(pattern: str, path: str, keys: Collection[str]) -> InputErro
 class Lineage:
     """The names of some settings. It is shown the changes newest first, and learns the older names from them."""
 
-    def __init__(self, names: Iterable[str], glob: str | None = None) -> None:
-        self.names, self._glob = set(names), glob
+    def __init__(self, names: Iterable[str], glob: str | None = None, ending: str | None = None) -> None:
+        self.names, self._glob, self._ending = set(names), glob, ending
+        self._others: dict[str, None] = {}
+
+    def namesakes(self) -> list[Finding]:
+        """Other settings that the same short name would once have meant."""
+        others = ", ".join(key for key in self._others if key not in self.names)
+        message = f"{self._ending} was also the name of {others}, whose changes are not listed."
+        return [Finding("other-setting", "note", message, "Give that key in full.")] if others else []
 
     def includes(self, change: Change) -> bool:
         named = (change.param, change.previous_param or change.param)
         if change.param not in self.names and not (self._glob and any(_fits(key, self._glob) for key in named)):
+            if self._ending and change.param.endswith(f".{self._ending}"):
+                self._others[change.param] = None
             return False
         self.names.update(named)
         return True
@@ -66,7 +76,7 @@ def lineage_today(pattern: str, keys: Collection[str]) -> Lineage | None:
         return None
     if pattern not in keys and is_wide(pattern, found):
         return Lineage(found, pattern if is_glob(pattern) else f"{pattern}.*")
-    return Lineage([the_one(pattern, found)])
+    return Lineage([the_one(pattern, found)], ending=None if pattern in keys else pattern)
 
 
 def lineage_in_the_past(pattern: str, changes: Collection[Change]) -> Lineage | None:

@@ -15,6 +15,7 @@ from steadyrl.audit.configs.shell.text import spaced
 from steadyrl.audit.configs.source import joined, read_text, size_limit_bytes
 from steadyrl.audit.history.repository import Repository
 from steadyrl.core.errors import InputError
+from steadyrl.core.text import is_secret_key
 
 MAX_LINKS = 8
 LATER_LAUNCH = re.compile(r"launch(\d+)\.")  # starts the keys of a file's second and further runs
@@ -70,7 +71,9 @@ class SnapshotReader:
             if path.lower().endswith(".ipynb"):
                 return read_python(source, path, {}), {}
             defaults = read_defaults(text, path)
-            calls = read_python(source, path, {}) if "GRPOConfig(" in text.replace("class GRPOConfig(", "") else []
+            calls = (
+                read_python(source, path, {}) if re.search(r"GRPOConfig(?<!class GRPOConfig)(\(| as )", text) else []
+            )
             return calls, defaults.fields | (defaults.constants if self.with_variables else {})
         if is_script(source, path):
             return self._parse_script(source, path)
@@ -135,6 +138,8 @@ def _effective(config: Config, prefix: str) -> dict[str, Setting]:
     resolver = Resolver(config.settings, lambda _: None, config.variables)
     for key, setting in list(_unusual_leaves(config.settings.tree, prefix, values)):
         target = values.get(prefix + link[1]) if (link := _PLAIN_LINK.fullmatch(str(setting.value))) else None
+        if link and is_secret_key(link[1].rpartition(".")[2]):
+            continue
         if target and not isinstance(target.value, str):  # most are, and need no resolver
             setting = Setting(target.value, setting.origin)
         elif isinstance(setting.value, str):
@@ -168,7 +173,7 @@ def _plain(setting: Setting) -> Setting:
 
 def _spelled(value: Any) -> Any:
     if isinstance(value, Unknown):
-        return value.spelling or (f"${{{value.variable}}}" if value.variable else "$(...)")
+        return value.spelled
     if isinstance(value, Record):
         return {name: _spelled(one.value) for name, one in value.fields.items()}
     if isinstance(value, dict):

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
+from steadyrl.audit.frameworks.keys import Keys
 from steadyrl.audit.history.comparison import Difference, alike, compare
 from steadyrl.audit.history.file_renames import earlier_name
 from steadyrl.audit.history.repository import Commit, Touch, commits_touching
@@ -25,12 +27,12 @@ class Walk:
     Beyond it, both sides of each commit are read afresh.
     """
 
-    def __init__(self, reader: SnapshotReader, known_renames: Mapping[str, str], notify: Notify) -> None:
+    def __init__(self, reader: SnapshotReader, keys: Keys, notify: Notify) -> None:
         self._reader, self._repository = reader, reader.repository
-        self._known_renames, self._notify = known_renames, notify
+        self._keys, self._notify = keys, notify
         self._names: list[str] = []  # that the file may have from here back
         self._waiting: dict[frozenset[object], list[tuple[Commit, Snapshot]]] = defaultdict(list)
-        self._overruled: set[tuple[str, str]] = set()  # a commit, and a key whose change a merge threw away
+        self._overruled: set[tuple[str, str]] = set()  # a commit, and a key whose change never left its branch
 
     def steps(self, head: str, state: Snapshot, since: str | None) -> Iterator[Step]:
         log, watched, self._names = self._repository.log(since), set(state.files), [state.path]
@@ -92,16 +94,15 @@ class Walk:
         if befores and not readable:
             self._waiting[frozenset(befores[commit.parents[0]].files.items())] += newer
             return
-        if len(readable) > 1 and not after.fault:
-            self._note_overruled(after, befores)
+        undone = self._weigh_merge(commit, after, befores) if len(readable) > 1 and not after.fault else set()
         (sha, before), *others = readable.items() or [(None, Snapshot(after.path, {}))]
         for one, snapshot in newer:
-            differences = compare(before.values, snapshot.values, self._known_renames)
+            differences = compare(before.values, snapshot.values, self._keys)
             kept = [
                 difference
                 for difference in self._known(differences, before, snapshot)
                 if (one.sha, difference.key) not in self._overruled
-                and not _came_from(difference, [other for _, other in others])
+                and (difference.key in undone or not _came_from(difference, [other for _, other in others]))
             ]
             yield Step(one, sha, before, snapshot, tuple(kept))
 
@@ -118,19 +119,28 @@ class Walk:
             if (one.before and one.after) or getattr(one.before or one.after, "origin").file == whole.path  # noqa: B009
         ]
 
-    def _note_overruled(self, merged: Snapshot, parents: Mapping[str, Snapshot]) -> None:
-        for loser, lost in parents.items():
-            for winner, won in parents.items():
-                keys = {
-                    key: setting
-                    for key, setting in lost.values.items()
-                    if key in merged.values
-                    and not alike(setting, merged.values[key])
-                    and alike(won.values.get(key), merged.values[key])
-                }
-                files = {setting.origin.file or lost.path for setting in keys.values()}
-                for commit in commits_touching(self._repository, files, loser, winner) if keys else ():
-                    self._overruled |= {(commit.sha, key) for key in keys}
+    def _weigh_merge(self, merge: Commit, merged: Snapshot, parents: Mapping[str, Snapshot]) -> set[str]:
+        """Returns the keys whose change on the main line it undoes. A branch's changes that it drops are noted."""
+        undone: set[str] = set()
+        for (loser, lost), (winner, won) in permutations(parents.items(), 2):
+            keys = {
+                key: setting
+                for key, setting in lost.values.items()
+                if key in merged.values
+                and not alike(setting, merged.values[key])
+                and alike(won.values.get(key), merged.values[key])
+            }
+            files = {setting.origin.file or lost.path for setting in keys.values()}
+            if not keys or (fork := self._repository.fork_point(loser, winner, files)) is None:
+                continue
+            base = self._at(fork, {})
+            changed = {key for key, setting in keys.items() if base.exists and not alike(base.values.get(key), setting)}
+            if loser == merge.parents[0]:
+                undone |= changed
+            elif changed:
+                commits = commits_touching(self._repository, files, loser, winner)
+                self._overruled |= {(commit.sha, key) for commit in commits for key in changed}
+        return undone
 
 
 def _untouched(snapshot: Snapshot, touch: Touch) -> Files:

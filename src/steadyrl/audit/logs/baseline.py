@@ -8,7 +8,8 @@ from typing import Any
 
 from steadyrl.audit.configs.reader import SUFFIXES
 from steadyrl.audit.configs.settings import Config, Origin, Settings
-from steadyrl.audit.frameworks.keys import Effect, parse_version
+from steadyrl.audit.frameworks.catalogue import framework_named
+from steadyrl.audit.frameworks.keys import Effect, Version, parse_version
 from steadyrl.audit.history.changes import BY_IMPORTANCE, Change, masked
 from steadyrl.audit.history.comparison import Difference, same
 from steadyrl.audit.history.effects import Judge, Setup
@@ -88,12 +89,21 @@ def config_of(run: Run) -> Config:
     return Config(run.framework or "", settings, origin)
 
 
+def version_of(run: Run) -> Version | None:
+    """As recorded, or else the last whose new keys are all in the config, which trainers print whole."""
+    if run.framework is None or run.framework in run.provenance.versions:
+        return parse_version(run.provenance.versions.get(run.framework or "", ""))
+    framework = framework_named(run.framework)
+    seen = max((framework.keys.added.get(key, ()) for key in run.provenance.settings), default=())
+    unseen = min((version for version in framework.keys.added.values() if version > seen), default=(10**6,))
+    return max((version for _, version in framework.dated if version < unseen), default=None)
+
+
 def _settings(good: Run, run: Run) -> Iterator[Changed]:
     if not (good.provenance.settings and run.provenance.settings and good.framework == run.framework):
         return
     before, after = (Snapshot("", {}, dict(one.settings.leaves()), (one,)) for one in map(config_of, (good, run)))
-    version = parse_version(run.provenance.versions.get(run.framework or "", ""))
-    judge = Judge(Setup(run.framework, version), before, after, None)
+    judge = Judge(Setup(run.framework, version_of(run)), before, after, None)
     for key in dict.fromkeys([*after.values, *before.values]):
         old, new = before.values.get(key), after.values.get(key)
         values = [one.value if one else None for one in (old, new)]

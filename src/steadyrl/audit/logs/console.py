@@ -44,15 +44,20 @@ class _Console:
         self._block_step: int | None = None
         self._block_path: list[str] = []
         self._block: list[tuple[str, float]] = []
-        self._nemo_step = self._nemo_offset = 0
-        self._in_nemo = False
+        self._nemo_step: int | None = None
+        self._nemo_offset = 0
+        self._was_wiped = False
 
     def read(self, line: str) -> None:
         speaker = ""
         if "%|" in line:
-            self._trl.note_bar(line)
+            self._trl.note_bar(line, self._was_wiped)
+            self._was_wiped = False
             if "{" not in line and "pid=" not in line and "step:" not in line:
                 return
+        elif line.isspace():
+            self._was_wiped = True
+            return
         if "pid=" in line and (prefixes := list(_RAY.finditer(line, 0, 2000))):
             speaker, line = prefixes[-1][0], line[prefixes[-1].end() :]
         if (self._dump or self._block_step is not None) and speaker == self._speaker and self._continues(line):
@@ -65,7 +70,8 @@ class _Console:
             self._row(line[line.index("{") : line.rindex("}") + 1])
         elif "tep " in line or "Epoch " in line:
             self._heading(line.strip(), speaker)
-        elif self._in_nemo and (bullet := _NEMO_BULLET.search(line, 0, 200)):
+        elif self._nemo_step is not None and (bullet := _NEMO_BULLET.search(line, 0, 200)):
+            self._recorder.framework = "nemo-rl"
             self._recorder.add(self._nemo_step, _numbers([(_NEMO_BULLETS[bullet[1]], bullet[2])]))
         elif ("onfig" in line or "actor_rollout_ref" in line) and dumps.starts_a_dump(line):
             self._end_blocks()
@@ -88,13 +94,13 @@ class _Console:
             self._end_blocks()
             self._block_step, self._speaker = int(found[1]), speaker
         elif found := _NEMO_BANNER.search(line):
-            number, self._in_nemo = int(found[2]), True
+            number = int(found[2])
             if found[1] == "Step":
                 self._nemo_step = self._nemo_offset + number
             else:  # the banner's steps start again in each epoch
-                self._nemo_offset = self._nemo_step if number > 1 else 0
+                self._nemo_offset = (self._nemo_step or 0) * (number > 1)
         elif found := re.search(r"Starting validation at step (\d{1,15})", line):
-            self._nemo_step, self._in_nemo = int(found[1]), True
+            self._nemo_step = int(found[1])
         elif found := _OURS.match(line):
             pairs = (part.rpartition(" ") for part in line.split("  "))
             self._recorder.framework = "steadyrl"

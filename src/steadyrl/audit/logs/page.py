@@ -102,10 +102,9 @@ def _plan(run: Run) -> dict[str, Any]:
     plan = dict(run.provenance.plan)
     if not plan and run.provenance.settings and run.framework not in (None, "steadyrl"):
         from steadyrl.audit.explain import work_out
-        from steadyrl.audit.logs.baseline import config_of
+        from steadyrl.audit.logs.baseline import config_of, version_of
 
+        version = ".".join(map(str, (version_of(run) or ())[:3])) or None
         with suppress(InputError):
-            plan = work_out(
-                config_of(run), run.provenance.versions.get(str(run.framework)), None, None
-            ).explanation.plan
+            plan = work_out(config_of(run), version, None, None).explanation.plan
     return {key.replace("_", " "): plan[key] for key in _PLAN if plan.get(key) is not None}

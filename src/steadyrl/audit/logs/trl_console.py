@@ -23,7 +23,7 @@ class _Bar:
     total: int
     at: int = 0
     first: int | None = None  # its first position above 0, which is far above after a resume
-    redrawn: list[int] = field(default_factory=list)  # tqdm draws it again after each row
+    redrawn: list[int] = field(default_factory=list)  # tqdm wipes it for each row, and draws it again
 
 
 class TrlConsole:
@@ -41,12 +41,12 @@ class TrlConsole:
         self._rows: list[tuple[tuple[str, ...], bool]] = []  # the keys, and whether it is an evaluation
         self._values, self._positions, self._epochs = array("d"), array("q"), array("d")
 
-    def note_bar(self, line: str) -> None:
+    def note_bar(self, line: str, was_wiped: bool) -> None:
         for match in _BAR.finditer(line):
             at, total = int(match[1]), int(match[2])
             if (bar := self._bars.get(total)) is None or at < bar.at:
                 bar = self._bars[total] = _Bar(total)
-            if at and at == bar.at and len(bar.redrawn) < 200 and bar.redrawn[-1:] != [at]:
+            if at and (was_wiped or at == bar.at) and len(bar.redrawn) < 200 and bar.redrawn[-1:] != [at]:
                 bar.redrawn.append(at)
             bar.at, bar.first, self._seen[total] = at, bar.first or at or None, bar
 

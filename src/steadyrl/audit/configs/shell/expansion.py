@@ -39,9 +39,15 @@ class Expander:
             plain = re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", word.text)
             return word.unknown or (int(word.text) if plain else Unknown(f"${name} is not a whole number"))
 
+        def spelled(name: str) -> str:
+            return spaced(self.variables[name], origin).spelling if name in self.variables else name
+
         word = self.one(expression, origin)
         result = word.unknown or calculate(word.text, variable)
-        return gap(result, origin) if isinstance(result, Unknown) else known(str(result), origin)
+        if not isinstance(result, Unknown):
+            return known(str(result), origin)
+        spelling = re.sub(r"(?<![\w{])[A-Za-z_]\w*", lambda name: spelled(name[0]), word.spelling)
+        return gap(result, origin, f"$(({''.join(spelling.split())}))")
 
     def _expand(self, text: str, origin: Origin, split: bool) -> list[Word]:
         if self._depth >= MAX_NESTING:

@@ -246,7 +246,8 @@ class Script:
         other, origin = self._shell.variables, self._origin(node)
         for name in (one.keys() | other.keys()) - {"PWD"}:
             if one.get(name) is not other.get(name) and _spelled(one.get(name)) != _spelled(other.get(name)):
-                other[name] = (gap(Unknown(f"${name} depends on the condition at {origin}"), origin),)
+                choices = " or ".join(spaced(side.get(name, ()), origin).spelling for side in (one, other))
+                other[name] = (gap(Unknown(f"${name} depends on the condition at {origin}"), origin, f"({choices})"),)
 
     def _output_of(self, text: str, origin: Origin) -> Word:
         """Only commands that compute on their own arguments, such as those that find a script's folder."""
@@ -254,8 +255,9 @@ class Script:
         self._within(_parse(text), self._path, (origin.line or 1) - 1)
         commands, (self.commands, self._shell.variables) = self.commands, outer
         result = _pure_output(commands[0], self._shell) if len(commands) == 1 else None
+        run = " | ".join(spaced(command.words, origin).spelling for command in commands)
         name = commands[0].words[0].text if commands else text.strip()
-        return result or gap(Unknown(f"it comes from running {name[:40]}"), origin)
+        return result or gap(Unknown(f"it comes from running {name[:40]}"), origin, f"$({run or text.strip()})")
 
 
 def _pure_output(command: Command, shell: Expander) -> Word | None:

@@ -1,10 +1,11 @@
 """Shell text that remembers where each part of it was written, and which parts cannot be known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steadyrl.audit.configs.settings import Origin, Unknown
 
 GAP = "\ufffd"  # stands for an unknown part wherever text is matched
+MAX_SPELLING = 2000
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,15 @@ class Word:
         def shown(piece: Piece) -> str:
             if piece.unknown is None:
                 return piece.text
-            return f"${{{piece.unknown.variable}}}" if piece.unknown.variable else "$(...)"
+            return piece.unknown.spelled
 
         return "".join(map(shown, self.pieces))
 
     def origin_at(self, offset: int = 0) -> Origin:
-        for piece in self.pieces:
-            if (offset := offset - len(piece.text)) < 0:
-                return piece.origin
+        """The first place in a file from there on, since a path may start with $HOME."""
+        later = [piece.origin for piece in self.pieces if (offset := offset - len(piece.text)) < 0]
+        if later:
+            return next((origin for origin in later if origin.line), later[0])
         return self.pieces[-1].origin
 
     def after(self, offset: int) -> "Word":
@@ -57,7 +59,8 @@ def known(text: str, origin: Origin) -> Word:
     return Word((Piece(text, origin),))
 
 
-def gap(unknown: Unknown, origin: Origin) -> Word:
+def gap(unknown: Unknown, origin: Origin, spelling: str | None = None) -> Word:
+    unknown = replace(unknown, spelling=spelling[:MAX_SPELLING]) if spelling else unknown
     return Word((Piece(GAP, origin, unknown),))
 
 

@@ -76,6 +76,10 @@ _ADVICE = {
         "Raise {group} or {temperature}.",
         "Turn on {filter}.",
     ),
+    "dead": (
+        "If the answers changed there, the updates before it ruined the model: lower {lr}.",
+        "If not, the tasks are too hard or the reward too strict: ease them, or raise {group}.",
+    ),
     "kl-spike": ("If it recurs, lower {lr} or raise {kl}.",),
     "gradient-spike": ("Look at that step's batch.", "If it recurs, lower {lr} or {grad_clip}."),
     "runaway-length": (

@@ -77,7 +77,7 @@ class Chart:
             curve = self.curves.get(metric)
             if self.reward and curve and (at := curve.index(self.reward.step(fall.onset))):
                 before = curve.level(at - 2 * curve.window, at)
-                later = levels(curve.values[at:], min(len(curve) - at, curve.window))
+                later = levels(curve.values[at : at + 3 * curve.window], min(len(curve) - at, curve.window))
                 after = float(later.max() if later.max() >= 2 * before else later.min())
                 is_near = abs(after - before) < 0.3 if metric == "truncated" else before / 2 <= after <= 2 * before
                 if not is_near:

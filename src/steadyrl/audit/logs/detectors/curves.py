@@ -72,10 +72,9 @@ class Curve:
         """Whether it ends clearly above where it was at `start`."""
         width = max(MIN_WINDOW, min((len(self) - start) // 4, 2 * self.window))
         start = max(0, min(start, len(self) - width))
-        gains = (self.level(len(self) - width) - self.level(start, start + part) for part in (width, MIN_WINDOW))
-        return any(
-            gain > 3 * error(self.noise, width, part) for gain, part in zip(gains, (width, MIN_WINDOW), strict=True)
-        )
+        last = self.level(len(self) - width)
+        parts = (width,) if start else (width, MIN_WINDOW)  # the first gains may come within a few steps
+        return any(last - self.level(start, start + part) > 3.5 * error(self.noise, width, part) for part in parts)
 
     def departure(self, beyond: int, usual: float, slack: float) -> int:
         """From a point far from the `usual` level, back to the first of its stretch that is over `slack` away."""

@@ -27,10 +27,11 @@ def entropy_collapse(chart: Chart) -> Iterator[Symptom]:
     if not (entropy and reward) or len(entropy) < MIN_POINTS:
         return
     first, last = max(entropy.level(0, MIN_WINDOW), float(entropy.levels[0])), float(entropy.levels[-1])
-    lasting = final_stretch(entropy.levels <= min(0.1 * first, 0.05))
+    lasting = final_stretch(entropy.levels <= (limit := min(0.1 * first, 0.05)))
     if first <= 0 or lasting < len(entropy) // 5 or chart.is_solved or chart.has_collapsed:
         return
-    step = entropy.step(len(entropy.levels) - lasting + entropy.window // 2)
+    start = len(entropy.levels) - lasting
+    step = entropy.step(start + int(np.argmax(entropy.values[start:] <= limit)))
     # A run that has learned much and then levels off has only converged, until no entropy at all is left.
     if not reward.has_gained(reward.index(step)) and (not reward.has_gained() or last <= 0.04 * first):
         message = (

@@ -31,7 +31,8 @@ def floor_of(run: Run, reward: Curve) -> float:
         guess = float(np.quantile(least.values, 0.1))
     elif spread:
         width = float(np.quantile(spread.values, 0.9))
-        guess = 0 if 0 <= lowest <= 4 * width else lowest - width
+        below = (reward.values - spread.values).min() if len(spread) == len(reward) else lowest - width
+        guess = 0 if 0 <= lowest <= 4 * width else max(float(below), lowest - width)
     else:
         guess = 0 if lowest >= 0 else lowest - 3 * reward.noise
     return min(lowest, max(guess, 0) if lowest >= 0 else guess)
@@ -61,13 +62,24 @@ def _fall_between(reward: Curve, floor: float, head: int, tail: int) -> Fall | N
         before = min(before, reward.level(onset - 2 * head, onset))
     if (drop := before - after) <= 0 or len(values) - onset < MIN_WINDOW:
         return None
-    scatter = max(noise(values[:onset]), noise(values[onset:]), 1e-9 * drop)
+    # A scatter from few points may be far too small, and a reward that is mostly the same has hardly any of it.
+    recent = np.diff(values[max(0, onset - 8 * head) : onset])
+    plain = float(np.sqrt((recent**2).mean() / 2)) if len(recent) else 0.0
+    robust = max(noise(values[:onset]), noise(values[onset:]))
+    scatter = max(robust, min(plain, 2 * robust or plain), 1e-9 * drop) * (1 + 6 / len(values))
     errors, lost = drop / error(scatter, head, min(tail, len(values) - onset)), drop / (before - floor)
     is_deep = lost >= COLLAPSE or (lost >= CLEAR_COLLAPSE and drop >= 5 * scatter)
-    if is_deep and errors >= COLLAPSE_ERRORS + (tail < reward.window):
+    if is_deep and errors >= COLLAPSE_ERRORS + (tail < reward.window) and not _is_familiar(reward, onset, after):
         return Fall("collapse", onset, before, after)
-    is_decline = lost >= DECLINE and errors >= DECLINE_ERRORS and min(head, tail) >= reward.window
+    is_sure = errors >= DECLINE_ERRORS or (errors >= COLLAPSE_ERRORS and drop >= 2.5 * scatter)
+    is_decline = lost >= DECLINE and is_sure and min(head, tail) >= reward.window
     return Fall("decline", onset, before, after) if is_decline else None
+
+
+def _is_familiar(reward: Curve, onset: int, after: float) -> bool:
+    """A few steps at a value that was common just before are luck, as with a rare reward or a very small batch."""
+    share = float((reward.values[max(0, onset - 50) : onset] <= after).mean())
+    return bool(share ** (len(reward) - onset) > 1e-5)
 
 
 def onset_of_fall(reward: Curve, best: int, before: float, after: float) -> int:

@@ -45,12 +45,24 @@ def _dead(chart: Chart, series: Series, dead_value: float, rule: str, what: str)
     if lasting == len(series) >= MIN_DEAD_POINTS and not chart.learns_from(0):
         message = f"{what} on all {len(series):,} logged steps ({series.key}), so it has had nothing to learn from."
         return chart.symptom(rule, "error", int(series.steps[0]), message)
-    if max(MIN_POINTS, len(series) // 4) <= lasting < len(series) and not chart.is_solved:
-        step = int(series.steps[-lasting])
+    if lasting in (0, len(series)) or chart.is_solved:
+        return None
+    step = int(series.steps[-lasting])
+    if lasting >= max(MIN_DEAD_POINTS, len(series) / 2) and not chart.has_collapsed and _is_at_the_floor(chart, step):
+        message = f"{what} from step {step} on ({series.key}), with the reward at its lowest, so it cannot recover."
+        return chart.symptom(rule, "error", step, message, "dead")
+    if lasting >= max(MIN_POINTS, len(series) // 4):
         return chart.symptom(
             rule, "warning", step, f"{what} from step {step} on ({series.key}), so learning has stopped."
         )
     return None
+
+
+def _is_at_the_floor(chart: Chart, step: int) -> bool:
+    if not (reward := chart.reward):
+        return False
+    lowest, level = min(float(reward.values.min()), max(chart.floor, 0)), reward.level(reward.index(step))
+    return level - lowest <= 0.05 * (float(reward.values.max()) - lowest)
 
 
 def _mostly_flat(chart: Chart, flat: Series) -> Symptom | None:
