@@ -12,6 +12,7 @@ from steadyrl.audit.logs.recorder import Recorder
 from steadyrl.audit.logs.run import Provenance
 from steadyrl.audit.logs.trl_console import TrlConsole
 
+MAX_IDLE_PARENTS = MAX_IDLE_KEYS = 300
 _RAY = re.compile(r"(?:\[\d+m)?\([\w. ]{0,80}pid=\d+[^)]{0,80}\)(?:\[0m)? ?")
 _VERL = re.compile(r"(?<![\w/])step:(\d{1,15}) - ")
 _EASYR1 = re.compile(r"Step (\d{1,15})")
@@ -44,11 +45,16 @@ class _Console:
         self._block_step: int | None = None
         self._block_path: list[str] = []
         self._block: list[tuple[str, float]] = []
+        # Most of a block's lines mean nothing here, and are known again by all that precedes their value.
+        self._idle_by_parent: dict[tuple[str, ...], set[str]] = {}
+        self._idle: set[str] = set()
         self._nemo_step: int | None = None
         self._nemo_offset = 0
         self._was_wiped = False
 
     def read(self, line: str) -> None:
+        if self._idle and line.rpartition(": ")[0] in self._idle:
+            return
         speaker = ""
         if "%|" in line:
             self._trl.note_bar(line, self._was_wiped)
@@ -113,8 +119,13 @@ class _Console:
         if self._block_step is not None and (entry := _EASYR1_ENTRY.fullmatch(line.rstrip())):
             path = self._block_path
             path[len(entry[1]) // 2 :] = [entry[2]]
+            if len(self._idle_by_parent) > MAX_IDLE_PARENTS:
+                self._idle_by_parent.clear()
+            self._idle = self._idle_by_parent.setdefault(tuple(path[:-1] if entry[3] else path), set())
             if entry[3] and meaning_of(key := "/".join(path)):
                 self._block += _numbers([(key, entry[3])])
+            elif entry[3] and len(self._idle) < MAX_IDLE_KEYS:
+                self._idle.add(f"{self._speaker}{entry[1]}{entry[2]}")
             return True
         if self._dump or not line.startswith(" "):
             self._end_blocks()
@@ -128,6 +139,7 @@ class _Console:
             self._trl.finish()
             self._recorder.announce(Provenance(settings=read[1]))
         self._dump, self._block_step, self._block_path, self._block = [], None, [], []
+        self._idle = set()
 
 
 def _numbers(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, float]]:

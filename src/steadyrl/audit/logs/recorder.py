@@ -17,10 +17,11 @@ MAX_STEP = 10**15
 
 
 class _Column:
-    __slots__ = ("meaning", "steps", "values")
+    __slots__ = ("last_step", "meaning", "steps", "values")
 
     def __init__(self, meaning: Meaning) -> None:
         self.meaning, self.steps, self.values = meaning, array("q"), array("d")
+        self.last_step = -1
 
 
 class Recorder:
@@ -30,6 +31,7 @@ class Recorder:
         self._may_shuffle, self._is_shuffled = not is_sorted, False
         self._finished: list[Run] = []
         self._columns: dict[str, _Column] = {}
+        self._highest_step = -1  # no later step can be one that goes back
         self._remarks: list[Symptom] = []
         self._provenance = Provenance()
         self._announced: Provenance | None = None
@@ -46,24 +48,26 @@ class Recorder:
         """Keys that mean nothing here are passed over."""
         if not 0 <= step < MAX_STEP:
             return
-        columns, pending = self._columns, []
+        if step < self._highest_step:
+            for key, _ in (values := list(values)):
+                if (column := self._columns.get(key)) and step < column.last_step:
+                    self._go_back(step, column)
+        else:
+            self._highest_step = step
+        columns, has_meaning = self._columns, False
         for key, value in values:
             if (column := columns.get(key)) is None:
-                if meaning_of(key) is None:
+                if (meaning := meaning_of(key)) is None:
                     continue
-            elif column.steps and step < column.steps[-1]:
-                self._go_back(step, column)
-                columns = self._columns
-            pending.append((key, value))
-        for key, value in pending:
-            if (column := columns.get(key)) is None:
-                column = columns[key] = _Column(meaning_of(key))  # type: ignore[arg-type]
-            if column.steps and column.steps[-1] == step:
+                column = columns[key] = _Column(meaning)
+            has_meaning = True
+            if column.last_step == step:
                 column.values[-1] = value
             else:
+                column.last_step = step
                 column.steps.append(step)
                 column.values.append(value)
-        if pending and self._announced:
+        if has_meaning and self._announced:
             self._provenance, self._announced = self._announced, None
 
     def end_run(self) -> None:
@@ -106,6 +110,7 @@ class Recorder:
         for column in self._columns.values():  # an evaluation opens a resumed run, at the step that it has made
             kept = bisect_left(column.steps, step + is_evaluation)
             del column.steps[kept:], column.values[kept:]
+            column.last_step = column.steps[-1] if column.steps else -1
 
 
 def _series(key: str, column: _Column) -> Series:

@@ -62,7 +62,7 @@ def read_table(lines: Iterator[str], header: Header, name: str) -> list[Run]:
                 if is_long and key_at is not None:
                     listed = [(listed[0][0], cells[key_at])] if meaning_of(cells[key_at]) else []
                 try:
-                    values = [(key, float(cells[at])) for at, key in listed if cells[at]]
+                    values = [(key, float(cell)) for at, key in listed if (cell := cells[at])]
                 except ValueError:
                     values = [
                         (key, _number(cells[at])) for at, key in listed if cells[at].strip().lower() not in _EMPTY
