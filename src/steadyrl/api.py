@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from steadyrl.bridges.engine import TrlEngine
 from steadyrl.bridges.versions import require_trl
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.findings import Finding
+from steadyrl.core.launcher import launched
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import Evaluation, RunResult, Verification
@@ -31,6 +33,7 @@ def train(
     resume: bool = False,
     allow_changes: bool = False,
     callbacks: Iterable[Callback] = (),
+    devices: int | None = None,
     trainer: str | None = None,
     trl_config: Any = None,
     quiet: bool = False,
@@ -41,23 +44,37 @@ def train(
     `recipe` is a file, a dict or a Recipe. Keyword arguments such as `batch={"group_size": 4}` set sections on top of
     it, and `overrides` such as `"optimizer.lr=1e-5"` come last. `data` may be a list of dicts or a datasets.Dataset,
     and `rewards` may be functions. `trainer="trl"` makes the updates with TRL's GRPOTrainer, and so does
-    `trl_config`, which is a GRPOConfig of your own, or a dict or YAML file of its arguments.
+    `trl_config`, which is a GRPOConfig of your own, or a dict or YAML file of its arguments. `devices` starts that
+    many ranks on this machine. Under torchrun every rank calls this and gets the result, and rank 0 has the callbacks.
     """
     if trl_config is not None and (trainer := trainer or "trl").lower() != "trl":
         raise InputError(f"A GRPOConfig is given, but the trainer is {trainer}. Remove one of them.")
-    chosen = [] if trainer is None else [f"run.trainer={trainer}"]
+    place = launched()
+    flags = {"run.trainer": trainer, "run.devices": place.size if place else devices}
+    chosen = [f"{key}={value}" for key, value in flags.items() if value is not None]
     job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections)
+    if place and devices not in (None, place.size):
+        raise InputError(f"--devices is {devices}, and the launcher has started {place.size}. Remove --devices.")
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
+
+    def lead(job: Job, engine: Engine) -> RunResult:
+        folder = RunFolder(_output(job, resume))
+        return launch(job.recipe, engine, job.objects, listeners, folder, job.file, resume, allow_changes)
+
     result = None
     try:
-        engine = Engine()
-        if job.recipe.run.trainer == "trl":
-            engine = bridge = TrlEngine(job.recipe, trl_config)
-            job = replace(job, recipe=bridge.recipe)
-        folder = RunFolder(_output(job, resume))
-        result = launch(job.recipe, engine, job.objects, listeners, folder, job.file, resume, allow_changes)
+        if job.recipe.run.devices > 1:
+            from steadyrl.training.team_trainer import train_as_a_team
+
+            result = train_as_a_team(job.recipe, partial(lead, job), listeners.notify)
+        elif job.recipe.run.trainer == "trl":
+            bridge = TrlEngine(job.recipe, trl_config)
+            result = lead(replace(job, recipe=bridge.recipe), bridge)
+        else:
+            result = lead(job, Engine())
     finally:
-        listeners.tell(lambda callback: callback.on_end(result))
+        if not (place and place.rank):
+            listeners.tell(lambda callback: callback.on_end(result))
     return result
 
 
@@ -80,6 +97,7 @@ def evaluate(
 
         policy = load_policy(setup.recipe, setup.card, listeners.notify)
         sampler = setup.make_sampler(policy, listeners.notify)
+        sampler.sync(policy)
         evaluation = evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
     if evaluation.outcomes.keys() == {"env_failed"}:
         raise RunError("The environment failed in every episode, so there is no score. Mend it.")

@@ -5,8 +5,10 @@ from steadyrl.core.episodes import Episode
 from steadyrl.core.errors import RunError
 from steadyrl.core.plan import make_plan
 from steadyrl.learning.advantages import Rollout
+from steadyrl.learning.gradients import Passes
 from steadyrl.learning.learner import Learner
 from steadyrl.learning.optimizer import gradient_norm, learning_rate
+from steadyrl.learning.updater import LocalUpdater
 from tests.support import reference
 from tests.support.tiny import make_policy, make_recipe, model_folder, random_groups, stock_model
 
@@ -17,7 +19,11 @@ ADVANTAGES = [1.2, -0.4, -0.9, 0.0, 0.7, -1.5, 0.3, 2.0]
 def make_learner(notify=print, **sections):
     recipe = make_recipe(**sections)
     policy = make_policy(recipe)
-    return Learner(policy, recipe, make_plan(recipe, 1), notify), policy, recipe
+    return (
+        Learner(LocalUpdater(policy, recipe, Passes(policy, recipe, notify)), recipe, make_plan(recipe, 1), notify),
+        policy,
+        recipe,
+    )
 
 
 def learn(learner, advantages=ADVANTAGES):
@@ -93,7 +99,7 @@ def test_a_nonfinite_gradient_never_reaches_the_weights_and_several_stop_the_run
     policy.network.model.model.norm.weight.register_hook(lambda gradient: gradient * poison[0])
 
     def state():
-        return flat([*policy.network.model.parameters(), *learner.optimizer.state().values()])
+        return flat([*policy.network.model.parameters(), *learner._updater.optimizer.state().values()])
 
     for _ in range(2):  # a finite update in between starts the count afresh
         poison[0] = 1.0
@@ -110,7 +116,9 @@ def test_a_nonfinite_gradient_never_reaches_the_weights_and_several_stop_the_run
 def test_the_gradient_that_adam_sees_is_clipped(dtype):
     learner, policy, _ = make_learner(model={"dtype": dtype}, optimizer={"max_grad_norm": 0.01})
     seen = []
-    learner.optimizer.adam.register_step_pre_hook(lambda *_: seen.append(reference.gradient(policy.network.model)))
+    learner._updater.optimizer.adam.register_step_pre_hook(
+        lambda *_: seen.append(reference.gradient(policy.network.model))
+    )
     assert learn(learner).grad_norm > 0.1
     assert float(seen[0].norm()) == pytest.approx(0.01, rel=1e-4)
 

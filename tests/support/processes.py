@@ -7,6 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
+import cloudpickle
+
 import steadyrl
 from steadyrl.cli.main import main
 
@@ -15,6 +17,9 @@ _context.set_forkserver_preload(
     [
         "steadyrl.training.loop",
         "steadyrl.api",
+        "steadyrl.training.team_trainer",
+        "transformers.models.idefics3.modeling_idefics3",
+        "steadyrl.sampling.vllm.sampler",
         "steadyrl.model.loading",
         "transformers.models.llama.modeling_llama",
         "peft",
@@ -26,10 +31,12 @@ _FILE_EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.sy
 class Command:
     """`steadyrl ARGUMENTS` in another process, with all that it prints kept in a file."""
 
-    def __init__(self, *arguments, die_at_file_event=None, max_file_bytes=None):
+    def __init__(self, *arguments, die_at_file_event=None, max_file_bytes=None, environment=(), first=None):
+        """`first` is called in that process, and may stand in for the command by exiting."""
         self._log = Path(f"output-{len(list(Path().glob('output-*')))}.txt").absolute()
         self._log.touch()
         options = (list(map(str, arguments)), self._log, die_at_file_event, max_file_bytes)
+        options += (dict(environment), cloudpickle.dumps(first))
         self._process = _context.Process(target=_run, args=options)
         self._process.start()
 
@@ -44,13 +51,13 @@ class Command:
     def signal(self, number):
         os.kill(self._process.pid, number)
 
-    def wait(self):
-        self._process.join(300)
+    def wait(self, seconds=300):
+        self._process.join(seconds)
         self._process.kill()
         return self._process.exitcode
 
 
-def _run(arguments, log, die_at_file_event, max_file_bytes):
+def _run(arguments, log, die_at_file_event, max_file_bytes, environment, first):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -58,6 +65,9 @@ def _run(arguments, log, die_at_file_event, max_file_bytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
     if die_at_file_event:
         sys.addaudithook(_killer(*die_at_file_event))
+    os.environ.update(environment)
+    if first := cloudpickle.loads(first):
+        first()
     sys.argv = [steadyrl.__name__, *arguments]
     main()
 

@@ -35,6 +35,7 @@ def refuse_inexpressible(recipe: Recipe) -> None:
             "it has only k3",
         ),
         (algorithm.entropy_coef > 0, "algorithm.entropy_coef", "it averages its bonus over each micro-batch"),
+        (recipe.vllm is not None, "vllm", "it corrects only for a vLLM that it drives itself"),
         (algorithm.importance_sampling != "none", "algorithm.importance_sampling", "it corrects only for vLLM"),
         (sampling.top_k > 0, "sampling.top_k", whole_vocabulary),
         (sampling.top_p < 1, "sampling.top_p", whole_vocabulary),

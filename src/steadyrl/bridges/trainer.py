@@ -19,7 +19,7 @@ from steadyrl.core.findings import Notify
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.gradients import RowLogprobs
 from steadyrl.learning.learner import Counters, Learned, skip_nonfinite
-from steadyrl.learning.optimizer import gradient_norm, learning_rate
+from steadyrl.learning.optimizer import gradient_norm, learning_rate, nonfinite_weight
 from steadyrl.model.memory import is_out_of_memory
 from steadyrl.model.policy import Policy
 from steadyrl.training.setup import Setup
@@ -175,7 +175,9 @@ class TrlTrainer(BaseTrainer):
             for weight in weights.values():
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         else:
-            self._counters = skip_nonfinite(self._counters, loss, weights, self.setup.recipe, self._notify)
+            self._counters = skip_nonfinite(
+                self._counters, loss, nonfinite_weight(weights), self.setup.recipe, self._notify
+            )
             self.policy.network.model.zero_grad()
         return norm
 

@@ -10,6 +10,7 @@ import click
 from steadyrl.cli import options
 from steadyrl.cli.options import print_json, stdout_kept_clear
 from steadyrl.core.errors import Interrupted
+from steadyrl.core.launcher import launched
 
 
 @click.command()
@@ -17,6 +18,7 @@ from steadyrl.core.errors import Interrupted
 @options.overrides
 @click.option("--resume", is_flag=True, help="Continue the run from its last checkpoint.")
 @click.option("--allow-changes", is_flag=True, help="Resume even with changes that alter what is learned.")
+@click.option("--devices", type=int, metavar="N", help="Train on N devices of this machine; sets run.devices.")
 @click.option("--trainer", metavar="steadyrl|trl", help="Whose trainer makes the updates; sets run.trainer.")
 @click.option(
     "--trl-config", type=options.PATH, metavar="FILE", help="Train through TRL with these GRPOConfig arguments."
@@ -32,5 +34,5 @@ def command(recipe: Path, overrides: tuple[str, ...], as_json: bool, **given: An
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal_number)
-    if as_json:
+    if as_json and not ((place := launched()) and place.rank):
         print_json(asdict(result))

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class SteadyError(Exception):
@@ -30,6 +31,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int, message: str = "") -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interrupted, (self.signal_number, str(self))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -146,6 +146,18 @@ def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
             "Set env, or give a regex.",
         ),
         (
+            recipe.vllm is not None and sampling.constraint is not None,
+            ("conflict", "sampling.constraint"),
+            "sampling.constraint is set, but vLLM does not say which tokens it allowed, so the loss could not agree.",
+            "Remove it, or sample without vllm.",
+        ),
+        (
+            recipe.vllm is not None and not sampling.top_k and (sampling.top_p < 1 or sampling.min_p > 0),
+            ("conflict", "sampling.top_p" if sampling.top_p < 1 else "sampling.min_p"),
+            "Under top_p or min_p, vLLM can list the tokens that it kept only if top_k bounds them.",
+            "Set sampling.top_k too, such as 20, or remove that filter.",
+        ),
+        (
             budget is not None and not algorithm.dynamic_sampling,
             ("conflict", "batch.max_prompts_per_step"),
             "batch.max_prompts_per_step is the budget of dynamic sampling, which is off.",
@@ -206,6 +218,12 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             f"{1 - algorithm.clip_low:g} to {1 + algorithm.clip_high:g}.",
             f"For {algorithm.clip_low:g} to {algorithm.clip_high:g}, set clip_low: {1 - algorithm.clip_low:g} "
             f"and clip_high: {algorithm.clip_high - 1:g}.",
+        ),
+        (
+            bool(recipe.vllm and recipe.vllm.sample_ahead) and algorithm.importance_sampling == "none",
+            "stale-samples",
+            "vllm.sample_ahead samples with the weights of one step before, and nothing corrects for that.",
+            "Set algorithm.importance_sampling: token-truncate.",
         ),
         (
             algorithm.kl_coef > 0 and algorithm.kl_estimator == "k1" and not algorithm.kl_times_ratio,

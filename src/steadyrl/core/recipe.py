@@ -27,6 +27,7 @@ from steadyrl.core.fields import (
     short_for,
     spelled,
 )
+from steadyrl.core.vllm import Vllm
 
 # Stands in a recipe for rows or a function that were handed over from Python, which no file can hold.
 FROM_PYTHON = "<python>"
@@ -34,7 +35,10 @@ ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 
 # A key counts as altering what is learned unless it or its section is listed here, so a new one is safe by default.
 HARMLESS_KEYS = {
-    "resources": ("memory", "model.device", "env.workers", "env.timeout_seconds", "env.isolate"),
+    "resources": (
+        *("memory", "model.device", "run.devices", "env.workers", "env.timeout_seconds", "env.isolate"),
+        *("vllm.servers", "vllm.weights_folder", "vllm.timeout_seconds", "vllm.retries"),
+    ),
     "none": (
         *(
             "eval",
@@ -209,6 +213,7 @@ class Memory(Section):
     sampling_batch: Size = "auto"
     gradient_checkpointing: bool = False
     share_prefix: bool = True
+    shard: bool = False
 
 
 class Eval(Section):
@@ -233,6 +238,7 @@ class Run(Section):
     steps: Count | None = None
     epochs: Positive = 1.0
     seed: Whole = 0
+    devices: Count = 1
     output: Text | None = None
     save_every: Whole = 50
     keep_last: Count = 2
@@ -253,10 +259,18 @@ class Recipe(Section):
     algorithm: Algorithm = Algorithm()
     batch: Batch = Batch()
     sampling: Sampling = Sampling()
+    vllm: Annotated[Vllm | None, short_for("servers")] = None
     optimizer: Optimizer = Optimizer()
     memory: Memory = Memory()
     eval: Eval = Eval()
     run: Run = Run()
+
+    @model_validator(mode="after")
+    def _correct_for_vllm(self) -> Self:
+        """vLLM's log-probs are never quite the learner's, so the correction is on unless the recipe decides."""
+        if self.vllm and "importance_sampling" not in self.algorithm.model_fields_set:
+            vars(self)["algorithm"] = self.algorithm.model_copy(update={"importance_sampling": "token-truncate"})
+        return self
 
     @field_validator("rewards")
     @classmethod

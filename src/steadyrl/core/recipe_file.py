@@ -19,7 +19,14 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TASK_SUFFIXES = (".yaml", ".yml")
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
-_SHORTHANDS = {"model": "name", "data": "train", "env": "name", "algorithm": "preset", "rewards": "function"}
+_SHORTHANDS = {
+    "model": "name",
+    "data": "train",
+    "env": "name",
+    "algorithm": "preset",
+    "vllm": "servers",
+    "rewards": "function",
+}
 _INPUT_PATHS = (
     "model.name",
     "model.adapter",
@@ -137,12 +144,12 @@ def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
     """Make paths absolute. What is neither on disk nor shaped like a file is a hub name, a module or a template."""
-    for dotted in (*_INPUT_PATHS, "run.output"):
+    for dotted in (*_INPUT_PATHS, "run.output", "vllm.weights_folder"):
         name, key = dotted.split(".")
         section = values.get(name)
         if not (isinstance(section, dict) and isinstance(text := section.get(key), str) and text):
             continue
-        if dotted == "run.output":
+        if dotted in ("run.output", "vllm.weights_folder"):
             section[key] = _anchored(text, folders[:1])
         elif dotted == "data.image_folder":
             section[key] = _anchored(text, folders)

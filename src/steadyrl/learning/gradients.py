@@ -1,8 +1,9 @@
 """Runs rows through the policy in passes: for their log-probs, or for the gradient of an update's loss."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from steadyrl.learning.batch import Row
 from steadyrl.learning.objectives import Tokens, token_losses
 from steadyrl.model.memory import BatchLimit, Estimator
 from steadyrl.model.policy import Policy
-from steadyrl.model.scoring import score_tokens
+from steadyrl.model.scoring import TokenScores, score_tokens
 
 RowLogprobs = dict[tuple[int, int], Tensor]  # by Row.key
+ScoredPass = tuple[list[Row], TokenScores]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Sums:
     clamped: float = 0.0
     capped: float = 0.0
 
+    @classmethod
+    def total(cls, parts: Iterable["Sums"]) -> "Sums":
+        return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
+
 
 class Passes:
     def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
@@ -39,10 +46,7 @@ class Passes:
         self._experience_limit = BatchLimit("experience_micro_batch", recipe.memory.experience_micro_batch, notify)
 
     def logprobs(self, rows: Sequence[Row]) -> RowLogprobs:
-        if not rows:
-            return {}
-        estimate = self._estimator.turns_per_pass([row.turn for row in rows], keeps_activations=False)
-        return self._experience_limit.run(partial(self._logprobs, rows), len(rows), estimate)
+        return self._within(self._experience_limit, partial(self._logprobs, rows), rows, keeps_activations=False)
 
     def backward(
         self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None
@@ -51,18 +55,23 @@ class Passes:
 
         Before a step's first update the old policy is the policy, and `old` is None.
         """
-        self._policy.network.model.zero_grad()
-        if not rows:
-            return Sums(), {}
-        estimate = self._estimator.turns_per_pass([row.turn for row in rows], self._keeps_activations)
-        return self._update_limit.run(partial(self._backward, rows, old, reference), len(rows), estimate)
+        work = partial(self._backward, rows, old, reference)
+        return self._within(self._update_limit, work, rows, self._keeps_activations)
+
+    def _within(self, limit: BatchLimit, work: Callable[[int], T], rows: Sequence[Row], keeps_activations: bool) -> T:
+        estimate = self._estimator.turns_per_pass([row.turn for row in rows], keeps_activations)
+        return limit.run(work, len(rows), estimate)
+
+    def _scored(self, rows: Sequence[Row], turns_per_pass: int, with_entropy: bool) -> Iterator[ScoredPass]:
+        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass) if rows else ():
+            part = [rows[position] for position in one_pass.turns]
+            turns = [row.turn for row in part]
+            yield part, score_tokens(self._policy.network, one_pass.hidden, turns, self._temperature, with_entropy)
 
     @torch.no_grad()
     def _logprobs(self, rows: Sequence[Row], turns_per_pass: int) -> RowLogprobs:
         found: RowLogprobs = {}
-        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass):
-            part = [rows[position] for position in one_pass.turns]
-            scores = score_tokens(self._policy.network, one_pass.hidden, [row.turn for row in part], self._temperature)
+        for part, scores in self._scored(rows, turns_per_pass, with_entropy=False):
             found |= _by_row(part, scores.logprobs)
         return found
 
@@ -70,22 +79,20 @@ class Passes:
     def _backward(
         self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None, turns_per_pass: int
     ) -> tuple[Sums, RowLogprobs]:
-        network, algorithm = self._policy.network, self._algorithm
-        network.model.zero_grad()  # an attempt that ran out of memory has left a part of the gradient
+        algorithm = self._algorithm
+        self._policy.network.model.zero_grad()  # an attempt that ran out of memory has left a part of the gradient
         found: RowLogprobs = {}
         totals = []
-        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass):
-            part = [rows[position] for position in one_pass.turns]
+        for part, scores in self._scored(rows, turns_per_pass, with_entropy=algorithm.entropy_coef > 0):
             turns = [row.turn for row in part]
-            scores = score_tokens(network, one_pass.hidden, turns, self._temperature, algorithm.entropy_coef > 0)
             logprobs = scores.logprobs
             tokens = Tokens(
                 lengths=[len(turn.sampled_ids) for turn in turns],
                 logprobs=logprobs,
                 entropy=scores.entropy,
-                old_logprobs=logprobs.detach() if old is None else _joined(part, old),
+                old_logprobs=logprobs.detach() if old is None else _joined(part, old, logprobs),
                 sampler_logprobs=logprobs.new_tensor([value for turn in turns for value in turn.logprobs]),
-                reference_logprobs=None if reference is None else _joined(part, reference),
+                reference_logprobs=None if reference is None else _joined(part, reference, logprobs),
                 advantages=_per_token(part, (row.advantage for row in part), logprobs),
             )
             losses = token_losses(tokens, algorithm)
@@ -94,15 +101,15 @@ class Passes:
             found |= _by_row(part, logprobs.detach())
             summed = (loss, losses.kl, losses.clipped_low, losses.clipped_high, losses.clamped, losses.capped)
             totals.append(torch.stack([values.detach().sum().to(loss.dtype) for values in summed]))
-        return Sums(*torch.stack(totals).cpu().double().sum(dim=0).tolist()), found
+        return Sums.total(Sums(*one.tolist()) for one in totals), found
 
 
 def _by_row(rows: Sequence[Row], values: Tensor) -> RowLogprobs:
     return dict(zip((row.key for row in rows), values.split([len(row.turn.sampled_ids) for row in rows]), strict=True))
 
 
-def _joined(rows: Sequence[Row], values: Mapping[tuple[int, int], Tensor]) -> Tensor:
-    return torch.cat([values[row.key] for row in rows])
+def _joined(rows: Sequence[Row], values: Mapping[tuple[int, int], Tensor], like: Tensor) -> Tensor:
+    return torch.cat([values[row.key] for row in rows]).to(like.device)
 
 
 def _per_token(rows: Sequence[Row], values: Iterable[float], like: Tensor) -> Tensor:

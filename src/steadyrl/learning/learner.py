@@ -1,11 +1,11 @@
 """Makes one step's updates from its rollouts."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
@@ -14,10 +14,9 @@ from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.batch import Row, make_batch
-from steadyrl.learning.gradients import Passes, RowLogprobs, Sums
-from steadyrl.learning.optimizer import Optimizer, gradient_norm, learning_rate
-from steadyrl.model.memory import is_out_of_memory
-from steadyrl.model.policy import Policy
+from steadyrl.learning.gradients import RowLogprobs, Sums
+from steadyrl.learning.optimizer import learning_rate
+from steadyrl.learning.updater import Updater
 
 
 @dataclass(frozen=True)
@@ -41,20 +40,12 @@ class Learned:
     ratio_clamped_share: float
     importance_capped_share: float
     logprob_gap: float | None
+    logprob_gap_mean: float | None = None
 
 
 class Learner:
-    def __init__(self, policy: Policy, recipe: Recipe, plan: Plan, notify: Notify) -> None:
-        """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
-        self._policy, self._recipe, self._plan, self._notify = policy, recipe, plan, notify
-        self._passes = Passes(policy, recipe, notify)
-        try:
-            self._reference = policy.snapshot() if recipe.algorithm.kl_coef else None
-            self.optimizer = Optimizer(policy.trainable(), recipe.optimizer)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError("Out of memory for the optimiser's state. Set model.lora, or use a smaller model.") from None
+    def __init__(self, updater: Updater, recipe: Recipe, plan: Plan, notify: Notify) -> None:
+        self._updater, self._recipe, self._plan, self._notify = updater, recipe, plan, notify
         self.counters = Counters()
 
     def learn(self, rollouts: Sequence[Rollout], witness: Turn | None) -> Learned:
@@ -65,26 +56,23 @@ class Learner:
         batches = [batch for batch in batches if batch.tokens]
         rows = {row.key: row for batch in batches for row in batch.rows}
 
-        reference = None
-        if self._reference is not None:
-            with self._policy.with_weights(self._reference):
-                reference = self._passes.logprobs(list(rows.values()))
+        reference = self._updater.logprobs(list(rows.values()), of_reference=True) if algorithm.kl_coef else None
         # The first update's own pass gives the old log-probs of its rows, so one update needs no pass for them.
         first = {row.key for batch in batches[:1] for row in batch.rows}
         if not rows and witness is not None:
             rows = {(-1, 0): Row((-1, 0), witness, 0.0, 0.0)}
-        old = self._passes.logprobs([row for key, row in rows.items() if key not in first])
+        old = self._updater.logprobs([row for key, row in rows.items() if key not in first])
 
         updates_before, sums, norms = self.counters.updates, [], []
         lr = learning_rate(self._recipe.optimizer, self._plan, updates_before)
         for number, batch in enumerate(batches):
-            update_sums, logprobs = self._passes.backward(batch.rows, old if number else None, reference)
-            old = logprobs | old
-            sums.append(update_sums)
-            norms.append(self._update(update_sums))
+            backward = self._updater.backward(batch.rows, old if number else None, reference)
+            old = backward.logprobs | old
+            sums.append(backward.sums)
+            norms.append(self._update(backward.sums))
 
         updates = self.counters.updates - updates_before
-        total = Sums(*(sum(getattr(one, field.name) for one in sums) for field in fields(Sums)))
+        total, gaps = Sums.total(sums), sampler_gaps(list(rows.values()), old) if rows else None
         tokens = max(1, sum(batch.tokens for batch in batches))
         return Learned(
             updates=updates,
@@ -97,33 +85,29 @@ class Learner:
             clip_high_share=total.clipped_high / tokens,
             ratio_clamped_share=total.clamped / tokens,
             importance_capped_share=total.capped / tokens,
-            logprob_gap=largest_gap(list(rows.values()), old) if rows else None,
+            logprob_gap=None if gaps is None else float(gaps.max()),
+            logprob_gap_mean=None if gaps is None else float(gaps.mean()),
         )
 
     def _update(self, sums: Sums) -> float:
         """Apply the gradient if it is finite, and return its norm before clipping."""
-        norm = gradient_norm(weights := self._policy.trainable())
-        try:
-            if math.isfinite(norm):
-                lr = learning_rate(self._recipe.optimizer, self._plan, self.counters.updates)
-                self.counters = Counters(self.counters.updates + 1)  # first, so that a half-made update shows
-                self.optimizer.step(lr, norm)
-            else:
-                self.counters = skip_nonfinite(self.counters, sums.loss, weights, self._recipe, self._notify)
-        finally:
-            self._policy.network.model.zero_grad()  # frees the gradient's memory for sampling
+        if math.isfinite(norm := self._updater.gradient_norm()):
+            lr = learning_rate(self._recipe.optimizer, self._plan, self.counters.updates)
+            self.counters = Counters(self.counters.updates + 1)  # first, so that a half-made update shows
+            self._updater.apply(lr, norm)
+        else:
+            culprit = self._updater.discard()
+            self.counters = skip_nonfinite(self.counters, sums.loss, culprit, self._recipe, self._notify)
         return norm
 
 
-def skip_nonfinite(
-    counters: Counters, loss: float, weights: Mapping[str, nn.Parameter], recipe: Recipe, notify: Notify
-) -> Counters:
+def skip_nonfinite(counters: Counters, loss: float, culprit: str | None, recipe: Recipe, notify: Notify) -> Counters:
     """Say why an update is skipped, or stop the run if too many have been."""
     in_a_row = counters.nonfinite_in_a_row + 1
     if not math.isfinite(loss):
         cause = f"the loss itself is {loss}"
-    elif name := next((n for n, w in weights.items() if w.grad is not None and not w.grad.isfinite().all()), None):
-        cause = f"the loss is finite, but the gradient of {name} is not"
+    elif culprit:
+        cause = f"the loss is finite, but the gradient of {culprit} is not"
     else:
         cause = "its norm overflows"
     fix = "Check the size of the rewards, lower optimizer.lr, or set model.dtype: float32."
@@ -133,6 +117,7 @@ def skip_nonfinite(
     return Counters(counters.updates, in_a_row)
 
 
-def largest_gap(rows: Sequence[Row], logprobs: RowLogprobs) -> float:
+def sampler_gaps(rows: Sequence[Row], logprobs: RowLogprobs) -> Tensor:
+    """How far each token's log-prob is from the sampler's."""
     learner = torch.cat([logprobs[row.key] for row in rows])
-    return float((learner - learner.new_tensor([value for row in rows for value in row.turn.logprobs])).abs().max())
+    return (learner - learner.new_tensor([value for row in rows for value in row.turn.logprobs])).abs()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from steadyrl.core import recipe
 from steadyrl.core.plan import Plan
+from steadyrl.model.network import local_part
 
 
 def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> float:
@@ -20,10 +21,16 @@ def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> 
 
 
 def gradient_norm(weights: Mapping[str, nn.Parameter]) -> float:
-    """Row by row, since a CPU's float32 sum over a whole embedding matrix loses digits."""
-    gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
+    """Row by row, since a CPU's float32 sum over a whole embedding matrix loses digits. Of this device's shards."""
+    gradients = [local_part(weight.grad) for weight in weights.values() if weight.grad is not None]
     norms = [torch.linalg.vector_norm(torch.atleast_2d(gradient), dim=-1).flatten() for gradient in gradients]
     return float(torch.cat(norms).cpu().double().norm()) if norms else 0.0
+
+
+def nonfinite_weight(weights: Mapping[str, nn.Parameter]) -> str | None:
+    """The first whose gradient is not finite."""
+    gradients = ((name, weight.grad) for name, weight in weights.items() if weight.grad is not None)
+    return next((name for name, gradient in gradients if not local_part(gradient).isfinite().all()), None)
 
 
 class Optimizer:

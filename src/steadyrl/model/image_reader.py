@@ -71,8 +71,17 @@ class ImageReader:
     def pixels(self, rows: Sequence[Sequence[Picture]]) -> dict[str, Tensor]:
         """What the stock model takes, beside the ids, for a batch with these images in its rows."""
         texts, images = [self.placeholder * len(row) for row in rows], [[one.open() for one in row] for row in rows]
-        inputs = self.processor(text=texts, images=images, padding=True, return_tensors="pt")
+        # Padding is a setting of the tokenizer, which another thread may be using while the next step is sampled.
+        inputs = self.processor(text=texts, images=images, padding=len(rows) > 1, return_tensors="pt")
         return {name: value for name, value in inputs.items() if name not in _NOT_PIXELS}
+
+    def size_settings(self) -> dict[str, Any]:
+        """The arguments that make another copy of the processor keep to the same limits."""
+        images = self.processor.image_processor
+        settings: dict[str, Any] = {"size": dict(images.size)}
+        if _cuts_tiles(self.processor) and not images.do_image_splitting:
+            settings |= {"do_image_splitting": False, "max_image_size": images.max_image_size}
+        return settings
 
     def save(self, folder: Path) -> None:
         """With the limits, so that the trained model is later shown images as it was in training."""

@@ -72,7 +72,7 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
         model.to(device)
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
     if recipe.memory.gradient_checkpointing:
-        _checkpoint_layers(model)
+        checkpoint_layers(model)
     network = Network(model, compute_dtype, Tower(model, card.images) if card.images else None)
     stock_attention = network.attention_config._attn_implementation
     path = choose_path(network, recipe.memory.share_prefix and card.plain_reason is None, notify)
@@ -101,7 +101,7 @@ def _attach_adapter(model: PreTrainedModel, recipe: Recipe, freezes_tower: bool)
     return adapter
 
 
-def _checkpoint_layers(model: PreTrainedModel) -> None:
+def checkpoint_layers(model: PreTrainedModel) -> None:
     """transformers checkpoints only in training mode, which would bring dropout back."""
 
     def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

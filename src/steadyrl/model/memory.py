@@ -35,12 +35,15 @@ class BatchLimit:
     """One of the recipe's `memory` sizes. It halves for the rest of the run whenever memory runs out."""
 
     def __init__(self, key: str, setting: int | Literal["auto"], notify: Notify) -> None:
-        self._key, self._setting, self._notify = key, setting, notify
+        self.key, self._setting, self._notify = key, setting, notify
         self._ceiling: int | None = None
+
+    def size(self, rows: int, estimate: int) -> int:
+        return min(rows, estimate if self._setting == "auto" else self._setting, self._ceiling or rows)
 
     def run(self, work: Callable[[int], T], rows: int, estimate: int) -> T:
         """Call `work` with a number of sequences to take at once. It must be safe to call again from the start."""
-        size = min(rows, estimate if self._setting == "auto" else self._setting, self._ceiling or rows)
+        size = self.size(rows, estimate)
         while True:
             try:
                 return work(size)
@@ -53,10 +56,10 @@ class BatchLimit:
                 torch.get_device_module().empty_cache()
             if size <= 1:
                 raise RunError(
-                    f"Out of memory with a single sequence at a time (memory.{self._key}). Set "
+                    f"Out of memory with a single sequence at a time (memory.{self.key}). Set "
                     "memory.gradient_checkpointing: true, train a LoRA adapter, or lower sampling.max_new_tokens."
                 )
-            message = f"Out of memory with memory.{self._key} at {size}. Going on with {size // 2}, to the same result."
+            message = f"Out of memory with memory.{self.key} at {size}. Going on with {size // 2}, to the same result."
             self._ceiling = size = size // 2
             self._notify(Finding("out-of-memory", "note", message))
 
@@ -67,9 +70,7 @@ class Estimator:
     def __init__(self, network: Network, shares_prefix: bool) -> None:
         config, value_bytes = network.config, network.compute_dtype.itemsize
         self._on_cpu, self._shares_prefix = network.device.type == "cpu", shares_prefix
-        # A trained weight also has a gradient, two moments and perhaps a reference or a bfloat16 copy.
-        weight_bytes = sum(w.nbytes * (5 if w.requires_grad else 1) for w in network.model.parameters())
-        self._spare_bytes = max(0, _total_bytes(network.device) - weight_bytes) // 2
+        self._spare_bytes = max(0, _total_bytes(network.device) - network.held_bytes) // 2
         self._layers, width = _size(config, "num_hidden_layers", 1), config.hidden_size
         self._layer_bytes_per_token = 10 * width * 4 + 4 * _size(config, "intermediate_size", 4 * width) * value_bytes
         heads = _size(config, "num_attention_heads", 1)
@@ -78,6 +79,8 @@ class Estimator:
         self._logit_bytes_per_row = 4 * 4 * config.vocab_size
 
     def turns_per_pass(self, turns: Sequence[Turn], keeps_activations: bool) -> int:
+        if not turns:
+            return 1
         layers_held = self._layers if keeps_activations else 2 + self._layers // 8
         tokens = self._spare_bytes // (layers_held * self._layer_bytes_per_token)
         tokens = min(tokens, CPU_TOKENS_PER_PASS if self._on_cpu else ACCELERATOR_TOKENS_PER_PASS)

@@ -24,9 +24,11 @@ class Network:
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
         self.attention_config = config if tower else model.config  # a tower keeps its own attention
-        self._layers: nn.Module = language_model(model) if tower else model.base_model
-        if self._layers is model:  # some text models keep the prefix of their multimodal parent
-            self._layers = getattr(model, "model", model)
+        self.layers: nn.Module = language_model(model) if tower else model.base_model
+        if self.layers is model:  # some text models keep the prefix of their multimodal parent
+            self.layers = getattr(model, "model", model)
+        # A trained weight also has a gradient, two moments and perhaps a reference or a bfloat16 copy.
+        self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
         self._logit_scale: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
         self._logit_scale /= getattr(config, "logits_scaling", None) or 1.0
@@ -45,14 +47,14 @@ class Network:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
-        parts = (self._layers, self.model.get_output_embeddings())
+        parts = (self.layers, self.model.get_output_embeddings())
         with torch.no_grad(), self.autocast(), packed_linear_layers(parts, self.compute_dtype):
             yield
 
     def run_layers(self, ids: Tensor, images: Sequence[Picture] = (), **inputs: Any) -> Any:
         """`ids` is [rows, tokens], and `images` are those that it shows, in order."""
         with self.autocast():
-            return self._layers(
+            return self.layers(
                 **(self.tower.embed(ids, images) if self.tower and images else {"input_ids": ids}), **inputs
             )
 
@@ -81,6 +83,11 @@ class Network:
         if self._logit_cap is not None:
             logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
         return logits if self.ban is None else logits.add_(self.ban)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Of a sharded tensor, what this device holds."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def joined_positions(parts: Sequence[Tensor]) -> Tensor:

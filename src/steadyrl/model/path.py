@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from steadyrl.core.episodes import Prompt, Turn
+from steadyrl.model.network import Network
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Decoder(Protocol):
 
 class Path(Protocol):
     shares_prefix: bool
+
+    def on(self, network: Network) -> "Path":
+        """The same path, for another copy of the model."""
 
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
         """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator.

@@ -18,6 +18,9 @@ class PlainPath:
     def __init__(self, network: Network, use_cache: bool = True) -> None:
         self._network, self._use_cache = network, use_cache
 
+    def on(self, network: Network) -> "PlainPath":
+        return PlainPath(network, self._use_cache)
+
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
         network, chains = self._network, link(turns)
         filler = turns[0].sampled_ids[0]  # any id but an image's

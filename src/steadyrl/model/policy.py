@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from steadyrl.model.network import Network
 from steadyrl.model.path import Path
@@ -20,6 +21,11 @@ class Policy:
     path: Path
     adapter: "PeftModel | None"
     stock_attention: str  # the implementation that transformers would use
+
+    def on(self, model: PreTrainedModel, adapter: "PeftModel | None") -> "Policy":
+        """For another copy of the model, or for this one after it has moved."""
+        network = Network(model, self.network.compute_dtype, self.network.tower and self.network.tower.on(model))
+        return Policy(network, self.path.on(network), adapter, self.stock_attention)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.model.named_parameters() if weight.requires_grad}

@@ -28,6 +28,9 @@ class SharedPath:
         self._network = network
         self._graphs = Graphs(network.device)
 
+    def on(self, network: Network) -> "SharedPath":
+        return SharedPath(network)
+
     def passes(self, turns: Sequence[Turn], turns_per_pass: int) -> Iterator[Pass]:
         bundles: dict[Prompt, list[Chain]] = {}
         for chain in link(turns):

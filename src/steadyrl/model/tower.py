@@ -1,5 +1,6 @@
 """The part of a vision model in front of its language model: image features, and where they go in a prompt."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,12 @@ class Tower:
         # On the host, where a step's images fit even if the device is full.
         size_bytes = int(psutil.virtual_memory().total * CACHE_SHARE_OF_MEMORY)
         self._kept: LRUCache[str, Tensor] = LRUCache(size_bytes, getsizeof=lambda features: features.nbytes)
+
+    def on(self, model: PreTrainedModel) -> "Tower":
+        """For another copy of the model, with which it shares the features that it keeps."""
+        other = copy.copy(self)
+        other._model = model
+        return other
 
     def embed(self, ids: Tensor, pictures: Sequence[Picture]) -> dict[str, Any]:
         """The language model's inputs for [rows, tokens] of ids whose image tokens show `pictures`, in order."""

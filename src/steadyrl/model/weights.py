@@ -8,11 +8,10 @@ from transformers import GenerationConfig
 
 from steadyrl.core.errors import InputError
 from steadyrl.model.card import auto_class, loading, without_progress_bars
-from steadyrl.model.chat import Chat
 from steadyrl.model.policy import Policy
 
 
-def save_weights(policy: Policy, chat: Chat, folder: Path, merge_adapter: bool = False) -> None:
+def save_weights(policy: Policy, folder: Path, merge_adapter: bool = False) -> None:
     """Merging changes the policy for good, so it is for the end of a run."""
     model = policy.network.model
     with without_progress_bars():
@@ -24,7 +23,6 @@ def save_weights(policy: Policy, chat: Chat, folder: Path, merge_adapter: bool =
                 policy.adapter.to("cpu", torch.promote_types(model.dtype, torch.float32)).merge_and_unload()
             model.generation_config = _saveable(model.generation_config)
             model.save_pretrained(folder)
-    chat.save(folder)
 
 
 def _saveable(config: GenerationConfig) -> GenerationConfig:

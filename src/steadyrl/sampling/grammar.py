@@ -15,6 +15,7 @@ class Grammar:
             raise InputError("sampling.constraint needs llguidance. Install it with `pip install llguidance`.")
         from llguidance import LLMatcher, hf
 
+        self.constraint = constraint
         try:
             size = max(card.config.get_text_config().vocab_size, len(card.tokenizer))
             tokenizer: Any = card.tokenizer

@@ -12,7 +12,7 @@ from steadyrl.model.policy import Policy
 @dataclass(frozen=True)
 class Request:
     prompt: Prompt
-    seeds: tuple[int, ...]  # one for each reply; a reply depends on its seed and on no other row
+    seeds: tuple[int, ...]  # one for each reply; the replies depend on these, and on no other request
 
 
 class Sampler(Protocol):

@@ -12,7 +12,7 @@ from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
 from steadyrl.core.run_folder import RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
-from steadyrl.model.weights import restore_weights, save_weights
+from steadyrl.model.weights import save_weights
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.trainer import BaseTrainer
 
@@ -37,16 +37,20 @@ def save_checkpoint(trainer: BaseTrainer, path: Path) -> None:
         "trainer": trainer.setup.recipe.run.trainer,
     }
     with _writing(path) as draft:
-        save_weights(trainer.policy, trainer.setup.chat, draft)
+        _save_weights(trainer, draft, merge_adapter=False)
         trainer.save_optimizer(draft)
         (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
 
 
 def save_final(trainer: BaseTrainer, path: Path) -> None:
     with _writing(path) as draft:
-        save_weights(
-            trainer.policy, trainer.setup.chat, draft, merge_adapter=trainer.setup.recipe.model.export == "merged"
-        )
+        _save_weights(trainer, draft, merge_adapter=trainer.setup.recipe.model.export == "merged")
+
+
+def _save_weights(trainer: BaseTrainer, folder: Path, merge_adapter: bool) -> None:
+    with trainer.whole_policy(only_trained=trainer.policy.adapter is not None and not merge_adapter) as policy:
+        save_weights(policy, folder, merge_adapter)
+    trainer.setup.chat.save(folder)
 
 
 def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
@@ -57,7 +61,7 @@ def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
             f"or start a new run from its weights."
         )
     try:
-        restore_weights(trainer.policy, path, trainer.setup.recipe.model.trust_remote_code)
+        trainer.restore_weights(path)
         trainer.restore_optimizer(path, Counters(**state["counters"]))
     except (InputError, CheckpointException) as error:
         raise InputError(
@@ -81,6 +85,8 @@ def _writing(path: Path) -> Iterator[Path]:
     try:
         with folder_written_atomically(path) as draft:
             yield draft
+    except RunError:  # a lost rank
+        raise
     except (Exception, CheckpointException) as error:  # each library has its own way of reporting a full disk
         raise RunError(
             f"Cannot write {path}: {_cause(error)}\nEarlier checkpoints are whole. Free some space, then add --resume."

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Literal
 
 from steadyrl.core.episodes import Group
@@ -22,6 +23,7 @@ class Collected:
     kept: tuple[Group, ...]
     rounds: int
     cursor: Cursor
+    was_ahead: bool = False  # its first round was sampled with the weights of one step before
 
 
 def judge(group: Group, recipe: Recipe) -> Verdict:
@@ -38,29 +40,28 @@ def judge(group: Group, recipe: Recipe) -> Verdict:
 
 
 class Collector:
-    def __init__(self, setup: Setup, sampler: Sampler, notify: Notify) -> None:
-        self._setup, self._sampler, self._notify = setup, sampler, notify
+    def __init__(self, setup: Setup, notify: Notify) -> None:
+        self._setup, self._notify = setup, notify
+        self._ahead: dict[int, AsyncResult[list[Group]]] = {}  # by step
         self._order = TaskOrder(len(setup.tasks), setup.recipe.data.shuffle, setup.recipe.run.seed)
 
-    def collect(self, step: int, cursor: Cursor) -> Collected:
+    def wait(self) -> None:
+        """Until the sampler and the environments are free."""
+        for ahead in self._ahead.values():
+            ahead.wait()
+
+    def collect(self, sampler: Sampler, step: int, cursor: Cursor) -> Collected:
         """Changes nothing, so it can be abandoned at any moment and done again."""
         setup, recipe, plan = self._setup, self._setup.recipe, self._setup.plan
         sampled: list[Group] = []
         verdicts: list[Verdict] = []
         kept: list[Group] = []
         held: set[int] = set()
-        rounds = 0
+        rounds, ahead = 0, self._ahead.pop(step, None)
         while needed := min(plan.prompts_per_step - len(kept), plan.max_prompts_per_step - len(sampled)):
             positions, cursor = self._order.take(cursor, needed, held)
             held.update(positions)
-            groups = setup.rollouts.roll_out(
-                self._sampler,
-                [setup.tasks[position] for position in positions],
-                plan.group_size,
-                recipe.sampling,
-                stream=training_stream(recipe.run.seed, step),
-                with_greedy=recipe.algorithm.baseline == "greedy",
-            )
+            groups = ahead.get() if ahead and not rounds else self._roll_out(sampler, positions, step)
             for group in setup.scorer.score(groups, step - 1, plan.steps):
                 sampled.append(group)
                 verdicts.append(judge(group, recipe))
@@ -68,7 +69,23 @@ class Collector:
                     kept.append(group)
             rounds += 1
         self._explain(step, len(kept), Counter(verdicts))
-        return Collected(tuple(sampled), tuple(verdicts), tuple(kept), rounds, cursor)
+        if recipe.vllm and recipe.vllm.sample_ahead and step < plan.steps:
+            # Its rewards wait for the main thread, which some of them need. A pool's thread never delays the exit.
+            positions, pool = self._order.take(cursor, plan.prompts_per_step)[0], ThreadPool(1)
+            self._ahead = {step + 1: pool.apply_async(self._roll_out, (sampler, positions, step + 1))}
+            pool.close()
+        return Collected(tuple(sampled), tuple(verdicts), tuple(kept), rounds, cursor, ahead is not None)
+
+    def _roll_out(self, sampler: Sampler, positions: list[int], step: int) -> list[Group]:
+        setup, recipe = self._setup, self._setup.recipe
+        return setup.rollouts.roll_out(
+            sampler,
+            [setup.tasks[position] for position in positions],
+            setup.plan.group_size,
+            recipe.sampling,
+            stream=training_stream(recipe.run.seed, step),
+            with_greedy=recipe.algorithm.baseline == "greedy",
+        )
 
     def _explain(self, step: int, kept: int, counts: Counter[Verdict]) -> None:
         plan = self._setup.plan

@@ -17,6 +17,7 @@ from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable
+from steadyrl.core.vllm import Vllm
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
 
 MAX_REPEATS_OF_A_FINDING = 3
@@ -171,8 +172,19 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
         ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
         ("clip range", clip),
         *([("constraint", _constraint_label(recipe.sampling.constraint))] if recipe.sampling.constraint else []),
+        *([("devices", _devices_label(recipe))] if recipe.run.devices > 1 else []),
+        *([("sampler", _vllm_label(recipe.vllm, algorithm.importance_sampling))] if recipe.vllm else []),
         *([("trainer", "TRL's GRPOTrainer, on steadyrl's rollouts")] if recipe.run.trainer == "trl" else []),
     ]
+
+
+def _devices_label(recipe: Recipe) -> str:
+    return f"{recipe.run.devices}, each with {'a shard' if recipe.memory.shard else 'a copy'} of the model"
+
+
+def _vllm_label(vllm: Vllm, importance_sampling: str) -> str:
+    ahead = ", one step ahead" * vllm.sample_ahead
+    return f"vLLM at {', '.join(vllm.servers)}{ahead}; importance sampling: {importance_sampling}"
 
 
 def _constraint_label(constraint: Constraint | str) -> str:

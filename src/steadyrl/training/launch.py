@@ -33,6 +33,11 @@ class Engine:
         """Runs before the weights load. Returns any settings beyond the recipe's that alter what is learned."""
         return {}
 
+    def load_trainer(self, setup: Setup, notify: Notify) -> "BaseTrainer":
+        from steadyrl.model.loading import load_policy
+
+        return self.make_trainer(setup, load_policy(setup.recipe, setup.card, notify), notify)
+
     def make_trainer(self, setup: Setup, policy: "Policy", notify: Notify) -> "BaseTrainer":
         from steadyrl.training.trainer import Trainer
 
@@ -68,7 +73,6 @@ def _run(
     resume: bool,
     allow_changes: bool,
 ) -> RunResult:
-    from steadyrl.model.loading import load_policy
     from steadyrl.training.checkpoints import checkpoint_path, restore_checkpoint, saved_steps
     from steadyrl.training.loop import Loop
 
@@ -89,9 +93,9 @@ def _run(
     elif resume:
         callbacks.notify(Finding("nothing-to-resume", "note", f"{folder.path} holds no run yet, so a new one starts."))
 
-    policy = load_policy(setup.recipe, setup.card, callbacks.notify)
-    trainer = engine.make_trainer(setup, policy, callbacks.notify)
+    trainer = engine.load_trainer(setup, callbacks.notify)
     folder.claim(continues)
+    trainer.check_folder(folder.path)
     if step:
         restore_checkpoint(trainer, checkpoint_path(folder, step))
     network = trainer.policy.network

@@ -14,6 +14,7 @@ from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyErr
 from steadyrl.core.findings import Finding
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
+from steadyrl.core.signals import StopRequest
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters
 from steadyrl.training.callbacks import Callback, Callbacks
@@ -22,7 +23,6 @@ from steadyrl.training.collection import Collected
 from steadyrl.training.evaluation import evaluate_policy
 from steadyrl.training.provenance import evaluation_basis
 from steadyrl.training.records import episode_records, logged_images
-from steadyrl.training.signals import StopRequest
 from steadyrl.training.trainer import BaseTrainer, Stepped
 from steadyrl.training.watch import Watch
 
@@ -112,7 +112,7 @@ class Loop(Callback):
         tasks = self._trainer.setup.eval_tasks
         if tasks is not None and due and not (self._evaluations and self._evaluations[-1].step == step):
             with self._stop.stoppable():
-                evaluation, groups = evaluate_policy(self._trainer.setup, self._trainer.sampler, tasks, step)
+                evaluation, groups = evaluate_policy(self._trainer.setup, self._trainer.synced_sampler(), tasks, step)
             self._write_episodes("eval", groups, ())
             self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
             self._evaluations.append(evaluation)
@@ -167,7 +167,7 @@ class Loop(Callback):
     def _rescue(self) -> str:
         """Save the last whole step if that is still possible, and say how to go on."""
         problem = ""
-        if self._state() == self._logged_state:
+        if self._state() == self._logged_state and self._trainer.can_save:
             try:
                 self._save()
             except RunError as error:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from steadyrl.sampling.grammar import Grammar
     from steadyrl.sampling.rollouts import Rollouts
     from steadyrl.sampling.sampler import Sampler
+    from steadyrl.sampling.vllm.sampler import VllmSampler
 
 TRIAL_RESETS = 3
 
@@ -41,11 +42,14 @@ class Setup:
     rollouts: "Rollouts"
     grammar: "Grammar | None"
     first_game: Game | None  # an episode that has been reset, and not played
+    servers: "VllmSampler | None" = None
 
     def make_sampler(self, policy: "Policy", notify: Notify) -> "Sampler":
         from steadyrl.sampling.local import LocalSampler
 
-        return LocalSampler(policy, self.chat.stop_ids, self.recipe.memory.sampling_batch, notify, self.grammar)
+        return self.servers or LocalSampler(
+            policy, self.chat.stop_ids, self.recipe.memory.sampling_batch, notify, self.grammar
+        )
 
 
 @contextmanager
@@ -105,7 +109,13 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         dtype = str(choose_dtype(recipe.model, device)).removeprefix("torch.")
         model_plan = ModelPlan(str(device), dtype, plain_reason, first_prompt, card.images is not None)
         callbacks.tell(lambda callback: callback.on_model_plan(model_plan))
-        yield Setup(recipe, plan, tasks, eval_tasks, scorer, card, chat, Rollouts(chat, agent, limit), grammar, game)
+        servers = None
+        if recipe.vllm:
+            from steadyrl.sampling.vllm.sampler import VllmSampler
+
+            servers = running.enter_context(closing(VllmSampler(recipe, card, chat.stop_ids, notify)))
+        rollouts = Rollouts(chat, agent, limit)
+        yield Setup(recipe, plan, tasks, eval_tasks, scorer, card, chat, rollouts, grammar, game, servers)
 
 
 def _announce(recipe: Recipe, plan: Plan, callbacks: Callbacks) -> None:

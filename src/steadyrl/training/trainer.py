@@ -1,25 +1,33 @@
 """One step of training, in two halves: collecting, which changes nothing, and learning."""
 
+import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from steadyrl.core.episodes import Turn
 from steadyrl.core.findings import Notify
 from steadyrl.learning.advantages import Rollout, estimate_advantages
+from steadyrl.learning.gradients import Passes
 from steadyrl.learning.learner import Counters, Learned, Learner
+from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.policy import Policy
+from steadyrl.model.weights import restore_weights
+from steadyrl.sampling.sampler import Sampler
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.collection import Collected, Collector
 from steadyrl.training.records import sampling_metrics
 from steadyrl.training.setup import Setup
+
+OPTIMIZER_FOLDER = "optimizer"
 
 
 @dataclass(frozen=True)
@@ -40,13 +48,26 @@ class BaseTrainer(ABC):
 
     def __init__(self, setup: Setup, policy: Policy, notify: Notify) -> None:
         self.setup, self.policy = setup, policy
-        self.sampler = setup.make_sampler(policy, notify)
-        self._collector = Collector(setup, self.sampler, notify)
+        self._sampler = setup.make_sampler(policy, notify)
+        self._collector = Collector(setup, notify)
+        self._synced_step: int | None = None
+        self._sync_seconds = 0.0
         self.steps_done = 0
         self.cursor = Cursor()
 
+    def synced_sampler(self) -> Sampler:
+        """With the weights as they are now, and with nothing else in hand."""
+        self._collector.wait()
+        if self._synced_step != self.steps_done:
+            started, only_trained = time.perf_counter(), self.policy.adapter is not None
+            dtype = None if only_trained else self.policy.network.compute_dtype
+            with self.whole_policy(only_trained, dtype) if self.setup.servers else nullcontext(self.policy) as policy:
+                self._sampler.sync(policy)
+            self._synced_step, self._sync_seconds = self.steps_done, time.perf_counter() - started
+        return self._sampler
+
     def collect(self) -> Collected:
-        return self._collector.collect(self.steps_done + 1, self.cursor)
+        return self._collector.collect(self.synced_sampler(), self.steps_done + 1, self.cursor)
 
     def advantages(self, collected: Collected) -> list[Rollout]:
         recipe, plan = self.setup.recipe, self.setup.plan
@@ -55,12 +76,28 @@ class BaseTrainer(ABC):
         )
 
     def conclude(self, collected: Collected, rollouts: Sequence[Rollout], learned: Learned) -> Stepped:
-        self.sampler.sync(self.policy)
         self.steps_done, self.cursor = self.steps_done + 1, collected.cursor
         epoch = (self.cursor.drawn - len(self.cursor.waiting)) / self.setup.plan.tasks
-        return Stepped(
-            {"step": self.steps_done, "epoch": epoch} | sampling_metrics(collected) | asdict(learned), rollouts
-        )
+        metrics = {"step": self.steps_done, "epoch": epoch} | sampling_metrics(collected) | asdict(learned)
+        if self.setup.servers:
+            metrics |= {"stale_steps": int(collected.was_ahead), "sync_seconds": self._sync_seconds}
+        else:
+            del metrics["logprob_gap_mean"]
+        return Stepped(metrics, rollouts)
+
+    @property
+    def can_save(self) -> bool:
+        return True
+
+    def check_folder(self, path: Path) -> None:  # noqa: B027 - most trainers can save anywhere
+        """Refuse a run folder in which a checkpoint could not be made."""
+
+    def whole_policy(self, only_trained: bool, dtype: torch.dtype | None = None) -> AbstractContextManager[Policy]:
+        """One whose weights this process holds. The arguments say what would be enough, if they must be fetched."""
+        return nullcontext(self.policy)
+
+    def restore_weights(self, checkpoint: Path) -> None:
+        restore_weights(self.policy, checkpoint, self.setup.recipe.model.trust_remote_code)
 
     @property
     @abstractmethod
@@ -78,9 +115,10 @@ class BaseTrainer(ABC):
 
 
 class Trainer(BaseTrainer):
-    def __init__(self, setup: Setup, policy: Policy, notify: Notify) -> None:
+    def __init__(self, setup: Setup, policy: Policy, notify: Notify, updater: LocalUpdater | None = None) -> None:
         super().__init__(setup, policy, notify)
-        self.learner = Learner(policy, setup.recipe, setup.plan, notify)
+        self.updater = updater or LocalUpdater(policy, setup.recipe, Passes(policy, setup.recipe, notify))
+        self.learner = Learner(self.updater, setup.recipe, setup.plan, notify)
 
     def run(self, steps: Steps) -> None:
         while self.steps_done < self.setup.plan.steps:
@@ -97,11 +135,11 @@ class Trainer(BaseTrainer):
 
     def save_optimizer(self, checkpoint: Path) -> None:
         with _single_process():
-            save(self.learner.optimizer.state(), checkpoint_id=checkpoint / "optimizer", no_dist=True)
+            save(self.updater.optimizer.state(), checkpoint_id=checkpoint / OPTIMIZER_FOLDER, no_dist=True)
 
     def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
         with _single_process():
-            load(self.learner.optimizer.state(), checkpoint_id=checkpoint / "optimizer", no_dist=True)
+            load(self.updater.optimizer.state(), checkpoint_id=checkpoint / OPTIMIZER_FOLDER, no_dist=True)
         self.learner.counters = counters
 
 

@@ -18,7 +18,7 @@ from steadyrl.core.text import counted
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.batch import Row, make_batch
 from steadyrl.learning.gradients import Passes, RowLogprobs
-from steadyrl.learning.learner import largest_gap
+from steadyrl.learning.learner import sampler_gaps
 from steadyrl.model.chains import link
 from steadyrl.model.loading import load_policy
 from steadyrl.model.policy import Policy
@@ -75,6 +75,7 @@ def _cut_down(setup: Setup) -> Setup:
         batch=small if batch.prompts_per_step > MAX_PROMPTS else {},
         sampling={"max_new_tokens": min(setup.recipe.sampling.max_new_tokens, new_tokens)},
         algorithm={"overlong_buffer_tokens": None},
+        run={"steps": 1},
     )
     return replace(setup, recipe=recipe, plan=make_plan(recipe, len(setup.tasks)))
 
@@ -102,9 +103,9 @@ def _compare(policy: Policy, recipe: Recipe, turns: Sequence[Turn], notify: Noti
     logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
     whole, *split = (_passes(policy, recipe, size, notify) for size in (len(turns), 1, 2))
     sampled = _rows(turns, recipe, uneven=False)
-    yield make_check(
-        "sampler-learner-logprobs", largest_gap(sampled, whole.logprobs(sampled)), logprob_tolerance, "largest gap"
-    )
+    gap = float(sampler_gaps(sampled, whole.logprobs(sampled)).max())
+    sampler_tolerance = TOLERANCES[torch.bfloat16][0] if recipe.vllm else logprob_tolerance  # vLLM has its own dtype
+    yield make_check("sampler-learner-logprobs", gap, sampler_tolerance, "largest gap")
 
     rows = _rows(turns, recipe, uneven=True)
     sizes = f"{len(rows)} sequences at a time against 1 and 2"
@@ -199,7 +200,7 @@ def _count_work(trainer: Trainer, collected: Collected) -> Check:
     plan = trainer.setup.plan
     groups = collected.sampled[: plan.prompts_per_step]
     updates: list[None] = []
-    trainer.learner.optimizer.adam.register_step_post_hook(lambda *_: updates.append(None))
+    trainer.updater.optimizer.adam.register_step_post_hook(lambda *_: updates.append(None))
     trainer.learn(with_made_up_rewards(collected, plan))
     prompts, rollouts = len({group.task.index for group in groups}), sum(len(group.episodes) for group in groups)
     surplus = max(0, len(collected.sampled) - plan.max_prompts_per_step) + max(

@@ -80,7 +80,7 @@ FRAMEWORK = common.Framework(
     oldest=(0, 1),
     newest="0.1.0",
     keys=Keys(
-        learning=names("model data env rewards algorithm batch sampling optimizer run.seed run.trainer")
+        learning=names("model data env rewards algorithm batch sampling vllm optimizer run.seed run.trainer")
         | {"algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2},
         resources=names(" ".join(HARMLESS_KEYS["resources"])),
         none=names(" ".join(HARMLESS_KEYS["none"])),

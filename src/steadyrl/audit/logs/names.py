@@ -34,7 +34,7 @@ NAMES: dict[str, dict[Metric, str]] = {
         "length": "completion_length",
         "truncated": "truncated_share",
         "no_signal": "no_signal_share",
-        "mismatch": "logprob_gap",
+        "mismatch": "logprob_gap_mean logprob_gap",
         "lr": "lr",
     },
     "trl": {

@@ -10,7 +10,7 @@ from steadyrl.audit.logs.names import Metric
 from steadyrl.audit.logs.run import Symptom
 
 # By the key's ending, since each framework measures the gap in its own way.
-_MISMATCH_LIMITS = {"logprob_gap": 1.0, "difference/mean": 0.1, "prob_error": 1.1, "probs_diff_mean": 0.03, "": 0.02}
+_MISMATCH_LIMITS = {"logprob_gap": 1.0, "probs_diff_mean": 0.03, "mean": 0.1, "prob_error": 1.1, "": 0.02}
 _FULL_PRECISION_GAP = 0.05
 _NEIGHBOURS = 50
 
@@ -76,9 +76,10 @@ def truncation(chart: Chart) -> Iterator[Symptom]:
             "truncation", "note" if pays else "warning", rise.step, f"{chart.named('truncated')} {rise}."
         )
     elif (curve := chart.curves.get("truncated")) and len(curve) >= MIN_POINTS and (share := curve.level(0)) >= 0.9:
-        message = f"{share:.0%} of the answers are truncated at the token limit, all through the run ({curve.key})."
+        step = curve.step(int(np.argmax(curve.values >= 0.9)))
+        message = f"{share:.0%} of the answers are truncated at the token limit, from step {step} on ({curve.key})."
         is_harmless = chart.learns_from(0) or chart.is_solved
-        yield chart.symptom("truncation", "note" if is_harmless else "warning", curve.step(0), message)
+        yield chart.symptom("truncation", "note" if is_harmless else "warning", step, message)
 
 
 def runaway_length(chart: Chart) -> Iterator[Symptom]:
@@ -93,7 +94,7 @@ def mismatch(chart: Chart) -> Iterator[Symptom]:
     if not (curve := chart.curves.get("mismatch")):
         return
     limit = next(limit for ending, limit in _MISMATCH_LIMITS.items() if curve.key.endswith(ending))
-    if chart.run.provenance.settings.get("model.dtype") in ("float32", "float64"):
+    if curve.key == "logprob_gap" and chart.run.provenance.settings.get("model.dtype") in ("float32", "float64"):
         limit = _FULL_PRECISION_GAP
     smooth = curve.smoothed(max(MIN_WINDOW, curve.window // 2))
     if (smooth >= limit).any():

@@ -3,12 +3,13 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from steadyrl.core.errors import Interrupted
 
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ECHO_SECONDS = 1.0  # launchers pass on a signal that the terminal has already delivered
 
 
@@ -49,3 +50,36 @@ class StopRequest:
                 raise Interrupted(number)
         elif number == signal.SIGINT and time.monotonic() - self._received > _ECHO_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
+
+
+@contextmanager
+def signals_held() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Signals reach their handlers only after this block, or within the inner one that it offers."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _STOPPING if on_main_thread}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    held: list[int] = []
+
+    def hold() -> None:
+        for number in handlers:
+            signal.signal(number, lambda received, _: held.append(received))
+
+    def release() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        while held:
+            signal.raise_signal(held.pop(0))
+
+    @contextmanager
+    def let_through() -> Iterator[None]:
+        try:
+            release()
+            yield
+        finally:
+            hold()
+
+    hold()
+    try:
+        yield let_through
+    finally:
+        release()

@@ -1,0 +1,117 @@
+"""One vLLM server: requests with bounded retries, and a check that it was started as training needs."""
+
+import os
+import time
+from typing import Any
+
+import httpx
+
+from steadyrl.core.errors import InputError, RunError, first_line
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.text import excerpt, without_secrets
+from steadyrl.core.vllm import Vllm
+
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 1.0, 30.0
+CONNECT_SECONDS = 10.0
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Refused(RunError):
+    """The server has understood, so asking again would not help."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unavailable(RunError):
+    """It may answer later."""
+
+
+def wait_before(attempt: int) -> None:
+    if attempt:
+        time.sleep(min(LONGEST_WAIT_SECONDS, FIRST_WAIT_SECONDS * 2 ** (attempt - 1)))
+
+
+class Server:
+    def __init__(self, url: str, settings: Vllm) -> None:
+        self.url, self.retries = url, settings.retries
+        self._key = os.environ.get("VLLM_API_KEY", "").strip()
+        self._client = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(settings.timeout_seconds, connect=CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,  # a proxy that is meant for the internet would not reach it
+        )
+        self.model_name = ""
+        self.max_logprobs = 0
+        self.is_quantised = False
+
+    def close(self) -> None:
+        self._client.close()
+
+    def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """A GET, or with a body a POST. The reply's JSON, if it has any."""
+        try:
+            reply = self._client.get(route) if body is None else self._client.post(route, json=body)
+        except httpx.TimeoutException:
+            raise Unavailable(f"vLLM at {self.url} timed out on {route}. Raise vllm.timeout_seconds.") from None
+        except httpx.HTTPError as error:
+            raise Unavailable(self._without_key(f"Cannot reach vLLM at {self.url}: {first_line(error)}.")) from None
+        if not reply.is_success:
+            said = excerpt(self._without_key(reply.text), 400)
+            message = f"vLLM at {self.url} answered {route} with {reply.status_code}: {said}"
+            message += " Set VLLM_API_KEY to its key." * (reply.status_code == 401)
+            raise (
+                Unavailable(message) if reply.status_code in _PASSING_STATUSES else Refused(message, reply.status_code)
+            )
+        try:
+            return reply.json()
+        except ValueError:
+            return None
+
+    def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        for attempt in range(self.retries):
+            try:
+                return self.ask_once(route, body)
+            except Unavailable:
+                wait_before(attempt + 1)
+        return self.ask_once(route, body)
+
+    def _without_key(self, text: str) -> str:
+        return without_secrets(text.replace(self._key, "***") if self._key else text)
+
+    def admit(self, recipe: Recipe) -> None:
+        try:
+            self.model_name = self.ask("/v1/models")["data"][0]["id"]
+            info = self.ask("/server_info?config_format=json")
+            config = info["vllm_config"]
+            self.max_logprobs = config["model_config"]["max_logprobs"]
+            self.is_quantised = config["model_config"]["quantization"] is not None
+            missing = _missing_options(config, info["vllm_env"], recipe)
+        except (LookupError, TypeError):
+            raise InputError(f"{self.url} does not answer as vLLM 0.35 does. Check vllm.servers.") from None
+        except Unavailable as error:
+            raise InputError(f"{error} Start it, or check vllm.servers.") from None
+        except Refused as error:
+            if error.status != 404 or not self.model_name:
+                raise InputError(str(error)) from None
+            missing = ["VLLM_SERVER_DEV_MODE=1"]
+        if missing:
+            raise InputError(f"vLLM at {self.url} cannot serve this run. Start it again with {' and '.join(missing)}.")
+
+
+def _missing_options(config: dict[str, Any], variables: dict[str, Any], recipe: Recipe) -> list[str]:
+    model, lora, top_k = config["model_config"], config["lora_config"], recipe.sampling.top_k
+    adapts, rank = recipe.model.uses_adapter, recipe.model.lora.rank if recipe.model.lora else 0
+    allowed_rank = next((size for size in (1, 8, 16, 32, 64, 128, 256, 320, 512) if size >= rank), rank)
+    needs = {
+        "--logprobs-mode processed_logprobs": model["logprobs_mode"] != "processed_logprobs",
+        f"--max-logprobs {top_k}": 0 <= model["max_logprobs"] < top_k,
+        "--no-return-sampling-mask": model["return_sampling_mask"],  # which refuses greedy and unfiltered requests
+        "--enable-lora": adapts and not lora,
+        f"--max-lora-rank {allowed_rank}": adapts and rank > (lora["max_lora_rank"] if lora else 16),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": adapts and not variables.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+    }
+    return [option for option, is_missing in needs.items() if is_missing]

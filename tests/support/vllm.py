@@ -1,0 +1,188 @@
+"""A stand-in for `vllm serve`, on loopback. It runs a model with plain transformers, and really reloads its weights.
+
+As vLLM does, it keeps what it has computed for a prompt until its prefix cache is reset, and falls back on defaults
+that no training run wants.
+"""
+
+import base64
+import copy
+import hashlib
+import io
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import peft
+import torch
+import transformers
+from PIL import Image
+
+DEFAULTS = {"n": 1, "max_tokens": 16, "temperature": 0.1, "top_k": 1, "top_p": 0.5, "min_p": 0.5, "ignore_eos": False}
+
+
+class Rejected(Exception):
+    pass
+
+
+class StandIn:
+    def __init__(self, folder, dtype=torch.float32, lora=True, dev_mode=True, key=None, processor=None, **config):
+        self.folder, self.dtype, self.key, self.dev_mode = str(folder), dtype, key, dev_mode
+        self.config = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20, "max_model_len": 256}
+        self.config |= {"return_sampling_mask": False, "quantization": None} | config
+        self.lora_config = {"max_lora_rank": 16} if lora else None
+        self.sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+        self.processor_arguments = processor or {}
+        self.traffic = []  # (method, route, body, reply)
+        self.meddle = lambda route, body: None  # may return a status and a reply, in place of the real ones
+        self._lock = threading.Lock()
+        self.restart()
+        handler = type("Handler", (_Handler,), {"stand_in": self})
+        self._server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def restart(self):
+        self.model, self.version, self.adapters, self.cache = self._load(self.folder), "default", {}, {}
+
+    def bodies(self, route="/inference/v1/generate"):
+        return [body for _, asked, body, _ in self.traffic if asked == route]
+
+    def _load(self, folder):
+        kind = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
+        return copy.deepcopy(kind.from_pretrained(folder, dtype=self.dtype).eval())  # off the mapped file
+
+    def answer(self, method, route, body, authorization):
+        if self.key and route.startswith(("/v1", "/inference")) and authorization != f"Bearer {self.key}":
+            return 401, {"error": f"Unauthorized: {authorization}"}
+        if meddled := self.meddle(route, body):
+            return meddled
+        try:
+            with self._lock, torch.no_grad():
+                reply = self._route(method, route, body)
+        except Rejected as error:
+            return error.args[0], {"error": {"message": error.args[1]}}
+        except OSError as error:
+            return 500, {"error": {"message": str(error)}}
+        self.traffic.append((method, route, body, reply))
+        return 200, reply
+
+    def _route(self, method, route, body):
+        match method, route if self.dev_mode or route.startswith("/v1") else None:
+            case "GET", "/v1/models":
+                return {"data": [{"id": name} for name in ("served", *self.adapters)]}
+            case "GET", "/server_info":
+                config = {"model_config": self.config, "lora_config": self.lora_config}
+                return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": bool(self.lora_config)}}
+            case "GET", "/weight_info":
+                return {"weight_version": self.version}
+            case "POST", "/update_weight_version":
+                self.version = body["new_version"]
+                return {"success": True}
+            case "POST", "/weight_checker":
+                weights = self.model.state_dict().items()
+                return {"checksums": {k: hashlib.sha256(v.float().numpy().tobytes()).hexdigest() for k, v in weights}}
+            case "POST", "/reset_prefix_cache":
+                self.cache = {}
+                return {"success": True}
+            case "POST", "/collective_rpc" if body["method"] == "reload_weights":
+                self.model = self._load(body["kwargs"]["weights_path"])
+                return {"results": [None]}
+            case "POST", "/v1/load_lora_adapter":
+                adapted = peft.PeftModel.from_pretrained(copy.deepcopy(self.model), body["lora_path"])
+                self.adapters[body["lora_name"]] = adapted.eval()
+                return None
+            case "POST", "/v1/unload_lora_adapter" if body["lora_name"] in self.adapters:
+                del self.adapters[body["lora_name"]]
+                return None
+            case "POST", "/inference/v1/generate":
+                return self._generate(body)
+        raise Rejected(404, "Not Found")
+
+    def _generate(self, body):
+        settings = DEFAULTS | body["sampling_params"]
+        if (model := {"served": self.model, **self.adapters}.get(body["model"])) is None:
+            raise Rejected(404, "The model does not exist.")
+        if (settings["temperature"] == 0 and settings["n"] > 1) or settings["logprobs"] > self.config["max_logprobs"]:
+            raise Rejected(400, "n or logprobs is too large")
+        ids, pixels = self._expanded(body["token_ids"], body.get("content_parts") or ())
+        model = self.cache.setdefault((body["model"], tuple(ids)), model)
+        choices = [self._choice(model, ids, pixels, settings, index) for index in range(settings["n"])]
+        return {"choices": choices[::-1], "prompt_token_ids": ids if body.get("return_token_ids") else None}
+
+    def _expanded(self, ids, parts):
+        if not parts:
+            return ids, {}
+        images = [Image.open(io.BytesIO(base64.b64decode(part["url"].partition(",")[2]))) for part in parts]
+        image_id = self.model.config.image_token_id
+        if self.model.config.model_type.startswith("qwen"):
+            processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(self.folder)
+            pixels = processor(images, return_tensors="pt", **self.processor_arguments)
+            spans = iter([[image_id] * (int(grid.prod()) // 4) for grid in pixels["image_grid_thw"]])
+        else:
+            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+            spans = iter([processor(text="<image>", images=[image])["input_ids"][0] for image in images])
+            pixels = processor.image_processor([images], return_tensors="pt")
+        return [one for id_ in ids for one in (next(spans) if id_ == image_id else [id_])], dict(pixels)
+
+    def _choice(self, model, prompt, pixels, settings, index):
+        generator, ids, entries = torch.Generator().manual_seed(settings["seed"] + index), [], []
+        stops = {*settings["stop_token_ids"], *([] if settings["ignore_eos"] else [1])}
+        room = min(settings["max_tokens"], self.config["max_model_len"] - len(prompt))
+        while len(ids) < room and stops.isdisjoint(ids):
+            logprobs = _processed(self._logits(model, prompt + ids, pixels), settings).log_softmax(-1)
+            drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)
+            ids.append(int(drawn if settings["temperature"] else logprobs.argmax()))
+            top = [_entry(logprobs, int(token)) for token in logprobs.topk(settings["logprobs"]).indices]
+            entries.append(_entry(logprobs, ids[-1]) | {"top_logprobs": top})
+        return {
+            "index": index,
+            "token_ids": ids,
+            "logprobs": {"content": entries},
+            "finish_reason": "stop" if ids[-1] in stops else "length",
+            "weight_versions": [{"version": self.version, "start": 0, "end": len(ids)}],
+        }
+
+    def _logits(self, model, ids, pixels):
+        ids = torch.tensor([ids])
+        if "image_grid_thw" in pixels:
+            pixels = pixels | {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+        for part in model.modules():
+            if hasattr(part, "rope_deltas"):
+                part.rope_deltas = None
+        return model(input_ids=ids, use_cache=False, **pixels).logits[0, -1].float()
+
+
+def _entry(logprobs, token):
+    return {"token_id": token, "logprob": float(logprobs[token].nan_to_num(-9999).clamp(min=-9999))}
+
+
+def _processed(logits, settings):
+    for token, bias in (settings.get("logit_bias") or {}).items():
+        logits[int(token)] += bias
+    if not settings["temperature"]:
+        return logits
+    logits = transformers.MinPLogitsWarper(settings["min_p"])(None, logits[None] / settings["temperature"])
+    logits = transformers.TopKLogitsWarper(settings["top_k"] or logits.shape[1])(None, logits)
+    return (transformers.TopPLogitsWarper(settings["top_p"])(None, logits) if settings["top_p"] < 1 else logits)[0]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def _serve(self):
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        route, body = self.path.partition("?")[0], json.loads(content or "null")
+        status, reply = self.stand_in.answer(self.command, route, body, self.headers.get("Authorization"))
+        with suppress(ConnectionError):
+            if status:  # 0 drops the connection
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(b"Success" if reply is None else json.dumps(reply).encode())
+
+    do_GET = do_POST = _serve
+
+    def log_message(self, *_):
+        pass
