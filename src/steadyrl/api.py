@@ -148,7 +148,7 @@ def _output(job: Job, resume: bool) -> Path:
 
 
 def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> Recipe:
-    """The recipe with these weights, and with the held-out tasks as its only data."""
+    """The recipe with these weights, and with the held-out tasks as its only data. A run may be using the servers."""
     model: dict[str, Any] = {"lora": None}
     if weights is not None:
         path = Path(weights).expanduser().absolute()
@@ -163,6 +163,7 @@ def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> R
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update=model),
+            "vllm": None,
             "data": recipe.data.model_copy(update={"train": recipe.data.eval or recipe.data.train, "eval": None}),
         }
     )

@@ -65,7 +65,7 @@ def test_each_seed_gets_a_turn_with_its_true_logprobs_and_stop_reason(make):
 
 
 def test_a_request_repeats_itself_whatever_is_beside_it_and_no_two_rows_share_a_stream(make):
-    sampler, settings = make().sampler, Sampling(max_new_tokens=12, temperature=3)
+    sampler, settings = make().sampler, Sampling(max_new_tokens=12, temperature=2)
     both = sampler.sample([request(PROMPTS[0], 4, name) for name in range(2)], settings)
     (alone,) = sampler.sample([request(PROMPTS[0], 4, 1)], settings)
     assert [turn.sampled_ids for turn in alone] == [turn.sampled_ids for turn in both[1]]

@@ -122,6 +122,7 @@ def test_a_lasting_fault_or_stale_weights_stop_the_run_after_saving(serve, route
     server.meddle = on_call(route, range(first, 99), lambda: fault(server))
     with pytest.raises(steadyrl.RunError, match=f"(?s){said}.*Step 1 is saved"):
         train(vllm=server.url)
+    assert not server.is_paused
     assert train(vllm=serve().url, resume=True).steps == 3
 
 
@@ -134,6 +135,7 @@ def test_a_lasting_fault_or_stale_weights_stop_the_run_after_saving(serve, route
         ({"lora": False}, ["model.lora.rank=40"], "--enable-lora and --max-lora-rank 64 and VLLM_ALLOW_RUNTIME"),
         ({"max_model_len": 27}, [], "--max-model-len"),
         ({"key": "right-key"}, [], "Set VLLM_API_KEY"),
+        ({}, ["sampling.temperature=2.5"], "vLLM takes none above 2"),
         ({}, ["sampling.top_p=0.9"], "Set sampling.top_k too"),
         ({}, ["sampling.constraint.regex=a"], "sample without vllm"),
         ({}, ["run.trainer=trl"], "TRL cannot express vllm"),
@@ -176,12 +178,23 @@ def test_a_server_with_other_pixel_limits_is_told_the_right_ones(serve):
     assert max(line["logprob_gap"] for line in metrics("run")) < 1e-4
 
 
-def test_eval_and_verify_use_the_servers(serve, project):
+def test_a_towers_adapter_needs_a_server_that_applies_it(serve):
+    model = {"name": vision.vision_folder("idefics3"), "lora": True, "vision": {"train": True}}
+    with pytest.raises(steadyrl.InputError, match="--enable-tower-connector-lora"):
+        train(vllm=serve(model["name"]).url, model=model, data=[{"prompt": "look", "image": vision.picture(0)}])
+
+
+def test_a_server_that_runs_as_another_user_can_read_the_weights(serve):
+    server, modes = serve(), set()
+    server.meddle = lambda *_: modes.update(path.stat().st_mode & 0o044 for path in Path("shared").rglob("*"))
+    train(overrides=["run.steps=1"], vllm={"servers": server.url, "weights_folder": "shared"})
+    assert modes == {0o044}
+
+
+def test_verify_uses_the_servers_and_eval_leaves_them_to_the_run(serve, project):
     server = serve()
-    assert (
-        steadyrl.evaluate(project, vllm=server.url, quiet=True).reward == steadyrl.evaluate(project, quiet=True).reward
-    )
-    assert len(server.bodies()) == len(ROWS)
+    steadyrl.evaluate(project, vllm=server.url, quiet=True)
+    assert server.traffic == []
     assert steadyrl.verify(project, vllm=server.url, quiet=True).ok
 
 
@@ -210,7 +223,7 @@ def test_routes_and_fields_are_those_in_vllms_source(serve):
     for lora in (True, None):
         rows = [{"prompt": "look", "image": vision.picture(0)}]
         train(str(lora), ["run.steps=1"], vllm=server.url, model={"name": folder, "lora": lora}, data=rows)
-    assert len({route for _, route, _, _ in server.traffic}) == 10
+    assert len({route for _, route, _, _ in server.traffic}) == 12
     for method, route, body, reply in server.traffic:
         handler = handlers[method, route]
         if route == GENERATE:

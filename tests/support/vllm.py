@@ -30,7 +30,7 @@ class StandIn:
         self.folder, self.dtype, self.key, self.dev_mode = str(folder), dtype, key, dev_mode
         self.config = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20, "max_model_len": 256}
         self.config |= {"return_sampling_mask": False, "quantization": None} | config
-        self.lora_config = {"max_lora_rank": 16} if lora else None
+        self.lora_config = {"max_lora_rank": 16, "enable_tower_connector_lora": False} if lora else None
         self.sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         self.processor_arguments = processor or {}
         self.traffic = []  # (method, route, body, reply)
@@ -48,6 +48,7 @@ class StandIn:
 
     def restart(self):
         self.model, self.version, self.adapters, self.cache = self._load(self.folder), "default", {}, {}
+        self.is_paused = False
 
     def bodies(self, route="/inference/v1/generate"):
         return [body for _, asked, body, _ in self.traffic if asked == route]
@@ -80,6 +81,13 @@ class StandIn:
                 return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": bool(self.lora_config)}}
             case "GET", "/weight_info":
                 return {"weight_version": self.version}
+            case "POST", "/pause" | "/resume":
+                self.is_paused = route == "/pause"
+                return {"status": "paused" if self.is_paused else "resumed"}
+            case "POST", "/collective_rpc" | "/v1/load_lora_adapter" if not self.is_paused:
+                raise Rejected(400, "A real server would mix two versions in the requests under way.")
+            case "POST", "/inference/v1/generate" if self.is_paused:
+                raise Rejected(400, "A real server would never answer.")
             case "POST", "/update_weight_version":
                 self.version = body["new_version"]
                 return {"success": True}

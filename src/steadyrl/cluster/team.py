@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from steadyrl.cluster.pulse import Pulse
@@ -22,7 +21,8 @@ from steadyrl.core.text import without_secrets
 
 BUCKET_VALUES = 2**25
 # A rank may wait for as long as the leader's rewards take. It is the pulse that finds a dead one.
-_PATIENCE = timedelta(days=7)
+_PATIENCE_FOR_ORDERS = timedelta(days=7)
+_PATIENCE_IN_WORK = timedelta(hours=2)  # ranks that are alive and disagree on a collective call would wait for ever
 
 
 class Team:
@@ -30,10 +30,14 @@ class Team:
         self.rank, self.size, self.device, self.pulse = rank, size, device, pulse
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         with self.together():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE_IN_WORK)
+            self._orders = dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_ORDERS)
+            self.mesh = init_device_mesh(device.type, (size,))  # now, since it may be a collective call itself
 
     def leave(self) -> None:
-        if self.device.type == "cpu" or not self.pulse.failure:  # NCCL would wait for a call that cannot end
+        if self.device.type == "cuda" and self.pulse.failure:  # NCCL would wait for a call that cannot end
+            dist.distributed_c10d._abort_process_group()
+        else:
             dist.destroy_process_group()
 
     @contextmanager
@@ -55,20 +59,16 @@ class Team:
             what = f"{type(error).__name__}: {first_line(error)}{place}"
         return without_secrets(f"{self.pulse.name} failed: {what}")
 
-    @cached_property
-    def mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.device.type, (self.size,))
-
     def scatter(self, one_for_each: list[Any] | None = None) -> Any:
         """From the leader."""
         mine = [None]
-        dist.scatter_object_list(mine, one_for_each, src=0)
+        dist.scatter_object_list(mine, one_for_each, src=0, group=self._orders)
         return mine[0]
 
     def gather(self, value: Any) -> list[Any]:
         """To the leader."""
         values = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0)
+        dist.gather_object(value, values, dst=0, group=self._orders)
         return values or []
 
     def largest(self, count: int) -> int:

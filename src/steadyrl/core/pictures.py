@@ -88,9 +88,9 @@ def _decode(content: bytes) -> "Image":
 def _decoding() -> Iterator[None]:
     from PIL import Image, UnidentifiedImageError
 
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # threads decode too, so catch_warnings would not be safe
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except UnidentifiedImageError:
         raise ValueError(f"is damaged, or in none of the formats {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:

@@ -158,6 +158,12 @@ def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
             "Set sampling.top_k too, such as 20, or remove that filter.",
         ),
         (
+            recipe.vllm is not None and sampling.temperature > 2,
+            ("conflict", "sampling.temperature"),
+            f"sampling.temperature is {sampling.temperature:g}, and vLLM takes none above 2.",
+            "Lower it, or sample without vllm.",
+        ),
+        (
             budget is not None and not algorithm.dynamic_sampling,
             ("conflict", "batch.max_prompts_per_step"),
             "batch.max_prompts_per_step is the budget of dynamic sampling, which is off.",

@@ -81,6 +81,7 @@ class ImageReader:
         settings: dict[str, Any] = {"size": dict(images.size)}
         if _cuts_tiles(self.processor) and not images.do_image_splitting:
             settings |= {"do_image_splitting": False, "max_image_size": images.max_image_size}
+            settings["image_seq_len"] = self.processor.image_seq_len
         return settings
 
     def save(self, folder: Path) -> None:

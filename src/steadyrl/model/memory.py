@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
-import psutil
 import torch
 
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.model.chains import link
+from steadyrl.model.host import host_bytes
 from steadyrl.model.network import Network
 
 T = TypeVar("T")
@@ -107,4 +107,4 @@ def _size(config: object, name: str, default: int) -> int:
 def _total_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
+    return torch.mps.recommended_max_memory() if device.type == "mps" else host_bytes()

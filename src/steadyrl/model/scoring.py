@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from steadyrl.core.episodes import Turn
 from steadyrl.model.network import EXCLUDED, Network
 
-CPU_LOGITS_PER_CHUNK = 2**24
+CPU_LOGITS_PER_CHUNK = 2**25
 ACCELERATOR_LOGITS_PER_CHUNK = 2**27
 
 
@@ -38,9 +39,11 @@ def score_tokens(
             logits = logits / temperature
         if choices:
             logits, targets = _among_choices(logits, targets, choices[first : first + size]), torch.zeros_like(targets)
+        if not with_entropy:
+            chosen = _ChosenLogprob.apply(logits, targets)  # type: ignore[no-untyped-call]
+            return chosen, torch.zeros_like(chosen)
         logprobs = logits.log_softmax(dim=-1)
-        chosen = logprobs.gather(1, targets)[:, 0]
-        return chosen, -(logprobs.exp() * logprobs).sum(dim=-1) if with_entropy else torch.zeros_like(chosen)
+        return logprobs.gather(1, targets)[:, 0], -(logprobs.exp() * logprobs).sum(dim=-1)
 
     recompute = torch.is_grad_enabled() and len(ids) > size
     chunks = [
@@ -48,6 +51,20 @@ def score_tokens(
         for index, part in enumerate(hidden.split(size))
     ]
     return TokenScores(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
+
+
+class _ChosenLogprob(torch.autograd.Function):
+    """Turns the log-probs into their own gradient, where autograd would make two more tensors of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logprobs := logits.log_softmax(dim=-1), targets)
+        return logprobs.gather(1, targets)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logprobs, targets = ctx.saved_tensors
+        return logprobs.exp_().mul_(-gradient[:, None]).scatter_add_(1, targets, gradient[:, None]), None
 
 
 def unpacked(masks: Sequence[bytes], vocabulary: int, device: torch.device) -> Tensor:

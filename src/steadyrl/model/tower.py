@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.errors import InputError
 from steadyrl.core.pictures import Picture
 from steadyrl.model.image_reader import ImageReader
+from steadyrl.model.host import host_bytes
 
 CACHE_SHARE_OF_MEMORY = 1 / 8
 
@@ -40,7 +40,7 @@ class Tower:
         self._frozen = not any(weight.requires_grad for weight in tower_weights(model))
         self._rotates_in_3d = hasattr(model.base_model, "get_rope_index")
         # On the host, where a step's images fit even if the device is full.
-        size_bytes = int(psutil.virtual_memory().total * CACHE_SHARE_OF_MEMORY)
+        size_bytes = int(host_bytes() * CACHE_SHARE_OF_MEMORY)
         self._kept: LRUCache[str, Tensor] = LRUCache(size_bytes, getsizeof=lambda features: features.nbytes)
 
     def on(self, model: PreTrainedModel) -> "Tower":

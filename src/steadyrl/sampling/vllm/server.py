@@ -105,6 +105,7 @@ class Server:
 def _missing_options(config: dict[str, Any], variables: dict[str, Any], recipe: Recipe) -> list[str]:
     model, lora, top_k = config["model_config"], config["lora_config"], recipe.sampling.top_k
     adapts, rank = recipe.model.uses_adapter, recipe.model.lora.rank if recipe.model.lora else 0
+    adapts_tower = adapts and bool(recipe.model.vision and recipe.model.vision.train)  # else vLLM drops that part
     allowed_rank = next((size for size in (1, 8, 16, 32, 64, 128, 256, 320, 512) if size >= rank), rank)
     needs = {
         "--logprobs-mode processed_logprobs": model["logprobs_mode"] != "processed_logprobs",
@@ -112,6 +113,7 @@ def _missing_options(config: dict[str, Any], variables: dict[str, Any], recipe: 
         "--no-return-sampling-mask": model["return_sampling_mask"],  # which refuses greedy and unfiltered requests
         "--enable-lora": adapts and not lora,
         f"--max-lora-rank {allowed_rank}": adapts and rank > (lora["max_lora_rank"] if lora else 16),
+        "--enable-tower-connector-lora": adapts_tower and not (lora and lora["enable_tower_connector_lora"]),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": adapts and not variables.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
     }
     return [option for option, is_missing in needs.items() if is_missing]

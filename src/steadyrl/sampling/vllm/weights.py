@@ -49,9 +49,23 @@ class Publisher:
         self._withdraw(previous)
 
     def install(self, server: Server) -> None:
-        path, advice = str(self._folder / self.version), "If it cannot see that folder, set vllm.weights_folder."
         if self.is_adapter and server.ask("/weight_info")["weight_version"].startswith(_REPLACED):
             raise RunError(f"vLLM at {server.url} holds another run's weights, not the adapter's base. Restart it.")
+        server.ask("/pause?mode=abort", {})  # or a request under way would go on with parts of both versions
+        try:
+            self._load(server)
+            _reset_prefix_cache(server)
+            server.ask("/update_weight_version", {"new_version": self.version})
+        except BaseException:
+            with suppress(RunError):
+                server.ask_once("/resume", {})
+            raise
+        server.ask("/resume", {})
+        if (held := server.ask("/weight_info")["weight_version"]) != self.version:
+            raise RunError(f"vLLM at {server.url} holds {held!r}, not {self.version}. Give each run its own servers.")
+
+    def _load(self, server: Server) -> None:
+        path, advice = str(self._folder / self.version), "If it cannot see that folder, set vllm.weights_folder."
         try:
             if self.is_adapter:
                 server.ask(
@@ -63,10 +77,6 @@ class Publisher:
                 server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
         except RunError as error:
             raise RunError(f"{error}\nIt was to load {path}. {advice}") from None
-        _reset_prefix_cache(server)
-        server.ask("/update_weight_version", {"new_version": self.version})
-        if (held := server.ask("/weight_info")["weight_version"]) != self.version:
-            raise RunError(f"vLLM at {server.url} holds {held!r}, not {self.version}. Give each run its own servers.")
 
     def close(self) -> None:
         self._withdraw(self.version)
@@ -78,7 +88,9 @@ class Publisher:
         weights = {name: weight.detach().to(dtype=dtype).cpu() for name, weight in policy.trainable().items()}
         try:
             with policy.with_weights(weights):
-                save_weights(policy, self._folder / self.version)
+                save_weights(policy, folder := self._folder / self.version)
+            for path in (folder, *folder.rglob("*")):  # safetensors writes for its owner alone; the parent guards these
+                path.chmod(0o755 if path.is_dir() else 0o644)
         except (OSError, SafetensorError) as error:
             raise RunError(f"Cannot write to {self._folder}: {first_line(error)}. Set vllm.weights_folder.") from None
         rounded = (weight.bfloat16().view(torch.int16) for weight in weights.values() if self._checksums)

@@ -1,0 +1,31 @@
+"""The host's memory: this process's share of it, and how it is handed out."""
+
+import ctypes
+import os
+import platform
+
+import psutil
+import torch.distributed as dist
+
+from steadyrl.core.launcher import launched
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def host_bytes() -> int:
+    """Divided among the ranks on this machine."""
+    place = launched()
+    ranks = place.local_size if place else dist.get_world_size() if dist.is_initialized() else 1
+    return psutil.virtual_memory().total // ranks
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel, which must then fault in and clear every tensor of every pass.
+
+    This holds for the rest of the process, and is left out if the user has tuned the allocator.
+    """
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
