@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.recipe import Sampling
-from steadyrl.model import thin_products
+from steadyrl.model import products
 from steadyrl.model.graphs import Graphs
 from steadyrl.model.scoring import score_tokens
 from steadyrl.model.shared_cache import SharedCache
@@ -141,9 +141,9 @@ def test_sampling_recovers_from_running_out_of_memory(policy):
     assert [finding.rule for finding in findings] == ["out-of-memory"] * 2
 
 
-@pytest.mark.skipif(not thin_products.available(), reason="needs oneDNN on x86")
+@pytest.mark.skipif(not products.available(), reason="needs oneDNN on x86")
 def test_packed_weights_give_the_same_logprobs_and_are_never_stale(monkeypatch):
-    monkeypatch.setattr(thin_products, "MIN_WEIGHT_VALUES", 1)
+    monkeypatch.setattr(products, "MIN_WEIGHT_VALUES", 1)
     policy = make_policy(make_recipe("qwen2", model={"dtype": "float32", "device": "cpu"}))
     stock = stock_model(model_folder("qwen2"))
     for _ in range(2):

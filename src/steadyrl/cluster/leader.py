@@ -45,13 +45,13 @@ class Leader:
         if self._orders.worker.shards and not self._is_gathered:
             self._orders.all(Worker.gather_for_sampling, kind="joint")
             self._is_gathered = True
-        rows = [(request.prompt, seed) for request in requests for seed in request.seeds]
+        rows = [(at, seed) for at, request in enumerate(requests) for seed in request.seeds]
         shares = [
             [
-                Request(prompt, tuple(seed for _, seed in same))
-                for prompt, same in groupby(rows[span.start : span.stop], key=lambda row: row[0])
+                replace(requests[at], seeds=tuple(seed for _, seed in same))
+                for at, same in groupby(rows[span.start : span.stop], key=lambda row: row[0])
             ]
-            for span in balance([Load(prompt, settings.max_new_tokens) for prompt, _ in rows], self._ranks)
+            for span in balance([Load(requests[at].prompt, settings.max_new_tokens) for at, _ in rows], self._ranks)
         ]
         answers = self._orders.each(Worker.sample, [(share, settings) for share in shares], "stoppable")
         turns = (turn for answer in answers for turn in answer)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -95,6 +95,7 @@ class Shards:
             self._team.spread(place.data if self._team.rank == 0 else None, shard)
 
     def release(self) -> None:
+        self.whole.path.forget()
         for place in self.whole.network.model.parameters():
             place.data = torch.empty(0, dtype=place.dtype, device=self._team.device)
 
@@ -126,6 +127,9 @@ class ShardedPasses(Passes):
             raise RunError(f"Out of memory with memory.{limit.key} at {size}. {fix}, and add --resume.") from None
         self._root.reshard()
         return result
+
+    def _running(self) -> AbstractContextManager[None]:
+        return nullcontext()  # FSDP2 takes each gradient as autograd hands it over
 
     def _scored(self, rows: Sequence[Row], turns_per_pass: int, with_entropy: bool) -> Iterator[ScoredPass]:
         parts = _whole_passes(rows, turns_per_pass)

@@ -1,8 +1,10 @@
 """Runs rows through the policy in passes: for their log-probs, or for the gradient of an update's loss."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from functools import partial
+from itertools import starmap
 from typing import TypeVar
 
 import torch
@@ -13,6 +15,7 @@ from steadyrl.core.recipe import Recipe
 from steadyrl.learning.batch import Row
 from steadyrl.learning.objectives import Tokens, token_losses
 from steadyrl.model.memory import BatchLimit, Estimator
+from steadyrl.model.path import Pass
 from steadyrl.model.policy import Policy
 from steadyrl.model.scoring import TokenScores, score_tokens
 
@@ -59,49 +62,60 @@ class Passes:
         return self._within(self._update_limit, work, rows, self._keeps_activations)
 
     def _within(self, limit: BatchLimit, work: Callable[[int], T], rows: Sequence[Row], keeps_activations: bool) -> T:
+        self._policy.path.forget()  # it takes room, and the weights are about to change
         estimate = self._estimator.turns_per_pass([row.turn for row in rows], keeps_activations)
         return limit.run(work, len(rows), estimate)
 
     def _scored(self, rows: Sequence[Row], turns_per_pass: int, with_entropy: bool) -> Iterator[ScoredPass]:
-        for one_pass in self._policy.path.passes([row.turn for row in rows], turns_per_pass) if rows else ():
+        def score(one_pass: Pass) -> ScoredPass:
             part = [rows[position] for position in one_pass.turns]
             turns = [row.turn for row in part]
-            yield part, score_tokens(self._policy.network, one_pass.hidden, turns, self._temperature, with_entropy)
+            return part, score_tokens(self._policy.network, one_pass.hidden, turns, self._temperature, with_entropy)
+
+        return map(score, self._policy.path.passes([row.turn for row in rows], turns_per_pass) if rows else ())
+
+    def _running(self) -> AbstractContextManager[None]:
+        return self._policy.network.learning(self._keeps_activations)
 
     @torch.no_grad()
     def _logprobs(self, rows: Sequence[Row], turns_per_pass: int) -> RowLogprobs:
         found: RowLogprobs = {}
-        for part, scores in self._scored(rows, turns_per_pass, with_entropy=False):
-            found |= _by_row(part, scores.logprobs)
+        with self._running():
+            for part, scores in self._scored(rows, turns_per_pass, with_entropy=False):
+                found |= _by_row(part, scores.logprobs)
         return found
 
     @torch.enable_grad()
     def _backward(
         self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None, turns_per_pass: int
     ) -> tuple[Sums, RowLogprobs]:
-        algorithm = self._algorithm
         self._policy.network.model.zero_grad()  # an attempt that ran out of memory has left a part of the gradient
-        found: RowLogprobs = {}
-        totals = []
-        for part, scores in self._scored(rows, turns_per_pass, with_entropy=algorithm.entropy_coef > 0):
-            turns = [row.turn for row in part]
-            logprobs = scores.logprobs
-            tokens = Tokens(
-                lengths=[len(turn.sampled_ids) for turn in turns],
-                logprobs=logprobs,
-                entropy=scores.entropy,
-                old_logprobs=logprobs.detach() if old is None else _joined(part, old, logprobs),
-                sampler_logprobs=logprobs.new_tensor([value for turn in turns for value in turn.logprobs]),
-                reference_logprobs=None if reference is None else _joined(part, reference, logprobs),
-                advantages=_per_token(part, (row.advantage for row in part), logprobs),
-            )
-            losses = token_losses(tokens, algorithm)
-            loss = (losses.loss * _per_token(part, (row.token_weight for row in part), logprobs)).sum()
-            loss.backward()
-            found |= _by_row(part, logprobs.detach())
-            summed = (loss, losses.kl, losses.clipped_low, losses.clipped_high, losses.clamped, losses.capped)
-            totals.append(torch.stack([values.detach().sum().to(loss.dtype) for values in summed]))
-        return Sums.total(Sums(*one.tolist()) for one in totals), found
+        with self._running():
+            # A loop's variables would keep each pass's graph during the next, in pieces all over the freed memory.
+            scored = self._scored(rows, turns_per_pass, with_entropy=self._algorithm.entropy_coef > 0)
+            done = list(starmap(partial(self._backward_of_pass, old, reference), scored))
+        found = {key: values for _, logprobs in done for key, values in logprobs.items()}
+        return Sums.total(Sums(*totals.tolist()) for totals, _ in done), found
+
+    def _backward_of_pass(
+        self, old: RowLogprobs | None, reference: RowLogprobs | None, rows: list[Row], scores: TokenScores
+    ) -> tuple[Tensor, RowLogprobs]:
+        turns, logprobs = [row.turn for row in rows], scores.logprobs
+        tokens = Tokens(
+            lengths=[len(turn.sampled_ids) for turn in turns],
+            logprobs=logprobs,
+            entropy=scores.entropy,
+            old_logprobs=logprobs.detach() if old is None else _joined(rows, old, logprobs),
+            sampler_logprobs=logprobs.new_tensor([value for turn in turns for value in turn.logprobs]),
+            reference_logprobs=None if reference is None else _joined(rows, reference, logprobs),
+            advantages=_per_token(rows, (row.advantage for row in rows), logprobs),
+        )
+        losses = token_losses(tokens, self._algorithm)
+        loss = (losses.loss * _per_token(rows, (row.token_weight for row in rows), logprobs)).sum()
+        loss.backward()
+        summed = (loss, losses.kl, losses.clipped_low, losses.clipped_high, losses.clamped, losses.capped)
+        totals = torch.stack([values.detach().sum().to(loss.dtype) for values in summed])
+        return totals, _by_row(rows, logprobs.detach())
 
 
 def _by_row(rows: Sequence[Row], values: Tensor) -> RowLogprobs:

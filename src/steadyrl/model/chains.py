@@ -20,7 +20,7 @@ class Chain:
 
 
 def link(turns: Sequence[Turn]) -> list[Chain]:
-    starts = [at for at in range(len(turns)) if at == 0 or not _continues(turns[at - 1], turns[at].prompt)]
+    starts = [at for at in range(len(turns)) if at == 0 or not continues(turns[at - 1], turns[at].prompt)]
     chains = []
     for start, stop in pairwise([*starts, len(turns)]):
         prompt, last = turns[start].prompt, turns[stop - 1]
@@ -31,7 +31,7 @@ def link(turns: Sequence[Turn]) -> list[Chain]:
     return chains
 
 
-def _continues(turn: Turn, prompt: Prompt) -> bool:
+def continues(turn: Turn, prompt: Prompt) -> bool:
     before = turn.prompt
     return (
         len(prompt.ids) > len(before.ids)

@@ -1,7 +1,7 @@
 """A transformers model with its device and precision, cut into its vision tower, its layers and its output head."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.pictures import Picture
-from steadyrl.model.attention import at_least_float32
-from steadyrl.model.thin_products import packed_linear_layers
+from steadyrl.model import products
+from steadyrl.model.attention import Layout, at_least_float32
+from steadyrl.model.recompute import without_cheap_activations
 from steadyrl.model.tower import Tower, language_model
 
 EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
@@ -47,8 +48,14 @@ class Network:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
-        parts = (self.layers, self.model.get_output_embeddings())
-        with torch.no_grad(), self.autocast(), packed_linear_layers(parts, self.compute_dtype):
+        with torch.no_grad(), self.autocast(), products.for_decoding(self.model, self.compute_dtype):
+            yield
+
+    @contextmanager
+    def learning(self, keeps_activations: bool) -> Iterator[None]:
+        """For passes over whole sequences, and their backward passes."""
+        sparing = without_cheap_activations() if keeps_activations and self.device.type == "cpu" else nullcontext()
+        with products.for_learning(self.model, self.compute_dtype), sparing:
             yield
 
     def run_layers(self, ids: Tensor, images: Sequence[Picture] = (), **inputs: Any) -> Any:
@@ -57,6 +64,10 @@ class Network:
             return self.layers(
                 **(self.tower.embed(ids, images) if self.tower and images else {"input_ids": ids}), **inputs
             )
+
+    def run_laid_out(self, ids: Tensor, images: Sequence[Picture], positions: Tensor, layout: Layout) -> Tensor:
+        hidden: Tensor = self.run_layers(ids, images, position_ids=positions, use_cache=False, layout=layout)[0]
+        return hidden
 
     def positions(self, ids: TokenIds, images: Sequence[Picture]) -> Tensor:
         """[1 or 3, tokens] on the host, counted from 0."""

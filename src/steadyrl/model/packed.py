@@ -1,6 +1,6 @@
 """Attention over one packed row of prompts and completions, in which each completion sees its prompt and itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,40 +13,40 @@ from steadyrl.core.pictures import Picture
 from steadyrl.model.attention import KeysAndValues, Rules, attention_logits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
     ids: TokenIds
     images: tuple[Picture, ...] = ()
     first_position: int = 0
-    prompt_segment: int | None = None  # the segment of this pass that it continues
+    after: "Segment | KeysAndValues | None" = None  # what it continues: a segment of this pass, or an earlier pass's
 
 
 class PackedLayout:
     """Attends segment by segment, so the cost is linear in the number of completions.
 
-    With `earlier`, every segment continues a prompt that an earlier pass computed. With `record`, this pass keeps its
-    keys and values in `recorded` for later ones.
+    The segments in `record` keep in `recorded` the keys and values of all that they saw, for later passes.
     """
 
-    def __init__(self, segments: Sequence[Segment], earlier: KeysAndValues | None = None, record: bool = False) -> None:
+    def __init__(self, segments: Sequence[Segment], record: Iterable[Segment] = ()) -> None:
         self.segments = segments
-        self.recorded: KeysAndValues = {}
-        self._earlier, self._record = earlier, record
+        self.recorded: dict[Segment, KeysAndValues] = {segment: {} for segment in record}
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
-        if self._record:
-            self.recorded.setdefault(layer, (key, value))  # gradient checkpointing comes by twice
         # One split, not a slice each: the backward pass of every slice would fill a tensor of the full size.
         lengths = [len(segment.ids) for segment in self.segments]
         queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+        continued = {segment.after for segment in self.segments if isinstance(segment.after, Segment)}
+        seen: dict[Segment, tuple[Tensor, Tensor]] = {}
         outputs = []
         for segment, q, k, v in zip(self.segments, queries, keys, values, strict=True):
-            prompt = self._earlier[layer] if self._earlier else None
-            if segment.prompt_segment is not None:
-                prompt = keys[segment.prompt_segment], values[segment.prompt_segment]
-            if prompt is not None:
-                k, v = torch.cat([prompt[0].to(k.dtype), k], dim=2), torch.cat([prompt[1].to(v.dtype), v], dim=2)
+            if (after := segment.after) is not None:
+                before = seen[after] if isinstance(after, Segment) else after[layer]
+                k, v = torch.cat([before[0].to(k.dtype), k], dim=2), torch.cat([before[1].to(v.dtype), v], dim=2)
+            if segment in continued:
+                seen[segment] = k, v
+            if segment in self.recorded:
+                self.recorded[segment].setdefault(layer, (k, v))  # gradient checkpointing comes by twice
             outputs.append(self._causal(q, k, v, rules).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 

@@ -1,6 +1,6 @@
 """The two things asked of a model's layers, whichever path runs them: scoring known tokens and extending rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,5 +38,13 @@ class Path(Protocol):
         The turns of one transcript run as one sequence, and count as one towards `turns_per_pass`.
         """
 
-    def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> Decoder:
-        """One row for each entry of `owners`, a position in `prompts`. A plain path takes a single prompt."""
+    def decoder(
+        self, prompts: Sequence[Prompt], owners: Sequence[int], extended: Mapping[Prompt, Prompt] | None = None
+    ) -> Decoder:
+        """One row for each entry of `owners`, a position in `prompts`. A plain path takes a single prompt.
+
+        `extended` gives the prompt that each begins with. If the last decoder had that one, it need not run again.
+        """
+
+    def forget(self) -> None:
+        """Drop what is kept of the last decoder."""

@@ -1,6 +1,6 @@
 """The plain path: the model's own attention and cache, for models that the shared path cannot serve exactly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -44,7 +44,12 @@ class PlainPath:
             hidden = hidden.flatten(0, 1).index_select(0, torch.tensor(wanted, device=hidden.device))
             yield Pass([at for chain in part for at in chain.turns], hidden)
 
-    def decoder(self, prompts: Sequence[Prompt], owners: Sequence[int]) -> "PlainDecoder":
+    def forget(self) -> None:
+        """It keeps nothing."""
+
+    def decoder(
+        self, prompts: Sequence[Prompt], owners: Sequence[int], extended: Mapping[Prompt, Prompt] | None = None
+    ) -> "PlainDecoder":
         (prompt,) = prompts
         return PlainDecoder(self._network, prompt, len(owners), self._use_cache)
 

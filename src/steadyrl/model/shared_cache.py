@@ -1,5 +1,6 @@
 """Attention while sampling: each row sees one shared copy of its prompt, then its own tokens."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from steadyrl.model.attention import KeysAndValues, Rules, attention_logits
 
 _FIRST_CAPACITY_TOKENS = 128
+_flash = torch._scaled_dot_product_flash_attention_for_cpu  # the public function does not return the log-sum
 
 
 class SharedCache:
@@ -26,7 +28,7 @@ class SharedCache:
         self._prompt_lengths, self._owners = list(prompt_lengths), list(owners)
         self._next_positions = [next_positions[owner] for owner in owners]  # by row
         first_key = next(iter(prompts.values()))[0]
-        self._device, self._longest = first_key.device, first_key.shape[2]
+        self._device, self._dtype, self._longest = first_key.device, first_key.dtype, first_key.shape[2]
         self._own: KeysAndValues = {}
         self._own_tokens = self._capacity = self._span = 0
         self._at = torch.zeros(1, dtype=torch.long, device=self._device)  # the column being written
@@ -45,6 +47,8 @@ class SharedCache:
         self._slots = None if in_order else torch.tensor(slots, device=self._device)
         self._row_prompt_lengths = torch.tensor([[self._prompt_lengths[o]] for o in self._owners], device=self._device)
         self._row_positions = torch.tensor(self._next_positions, device=self._device)[:, None]
+        is_padding = torch.arange(-self._longest, 0) < -torch.tensor(self._prompt_lengths)[:, None, None, None]
+        self._padding = torch.where(is_padding, -torch.inf, 0).to(self._dtype)
 
     def keep(self, rows: Sequence[int]) -> None:
         """Continue with these rows, in this order. Only the rows that change place are copied."""
@@ -94,6 +98,10 @@ class SharedCache:
             cache[:rows, :, : self._span].index_copy_(2, self._at, new)
             for cache, new in zip(self._own[layer], (key, value), strict=True)
         )
+        if query.is_cpu and self._is_plain(rules, query, value):
+            return self._fused(query, self._prompts[layer], (own_key, own_value), rules.scale).reshape(
+                rows, 1, heads, -1
+            )
         prompt_logits = self._to_rows(attention_logits(self._to_grid(query), prompt_key, rules))
         logits = torch.cat([prompt_logits, attention_logits(query, own_key, rules)], dim=-1)
         logits.masked_fill_(self._hidden_columns(rules.window_tokens), -torch.inf)
@@ -103,6 +111,18 @@ class SharedCache:
         output = self._to_rows(self._to_grid(weights[..., : self._longest]) @ prompt_value)
         output = output + weights[..., self._longest : self._longest + self._span] @ own_value
         return torch.reshape(output, (rows, 1, heads, -1))
+
+    def _is_plain(self, rules: Rules, query: Tensor, value: Tensor) -> bool:
+        sees_all = self._span == self._own_tokens and (rules.window_tokens or math.inf) >= self._longest + self._span
+        is_exact = query.dtype.itemsize >= 4 and query.shape[-1] == value.shape[-1]
+        return sees_all and is_exact and rules.soft_cap is None and rules.sinks is None
+
+    def _fused(self, query: Tensor, prompt: tuple[Tensor, Tensor], own: tuple[Tensor, Tensor], scale: float) -> Tensor:
+        """One kernel for each part, weighted by its share of the softmax. Small operations are what a CPU waits for."""
+        of_prompt, prompt_mass = _flash(self._to_grid(query), *prompt, attn_mask=self._padding, scale=scale)
+        of_own, own_mass = _flash(query, *own, scale=scale)
+        share = self._to_rows(prompt_mass).sub_(own_mass).sigmoid_()
+        return of_own.lerp_(self._to_rows(of_prompt), share.unsqueeze(-1))
 
     def _hidden_columns(self, window_tokens: int | None) -> Tensor:
         """[rows, 1, 1, columns]: padding, columns not yet written, and whatever has left the window."""

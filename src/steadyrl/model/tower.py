@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.errors import InputError
 from steadyrl.core.pictures import Picture
-from steadyrl.model.image_reader import ImageReader
 from steadyrl.model.host import host_bytes
+from steadyrl.model.image_reader import ImageReader
 
 CACHE_SHARE_OF_MEMORY = 1 / 8
 

@@ -10,6 +10,7 @@ from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Sampling
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted
+from steadyrl.model.chains import continues
 from steadyrl.model.chat import Chat, UnusableImage
 from steadyrl.sampling.sampler import Request, Sampler
 from steadyrl.tasks.agents.game import Game, Style
@@ -67,10 +68,7 @@ class Agent:
         for slot, seen in self._pool.call({slot: one.game.reset for slot, one in enumerate(wave)}).items():
             wave[slot].game.begin(seen)
         while sharers := self._next_prompts(wave, limit):
-            requests = [
-                Request(prompt, tuple(derive_seed(wave[slot].seat.seed, len(wave[slot].turns)) for slot in slots))
-                for prompt, slots in sharers.items()
-            ]
+            requests = [_request(prompt, [wave[slot] for slot in slots]) for prompt, slots in sharers.items()]
             steps = {}
             for slots, turns in zip(sharers.values(), sampler.sample(requests, settings), strict=True):
                 for slot, turn in zip(slots, turns, strict=True):
@@ -125,6 +123,11 @@ class Agent:
                 f"The environment reports the milestone {game.misspelt[0]!r}, which {game.task.place} does not have."
             )
             self._notify(Finding("unknown-milestone", "warning", message, f"Did you mean {game.misspelt[1]!r}?"))
+
+
+def _request(prompt: Prompt, sharers: Sequence[_Running]) -> Request:
+    before = next((turn.prompt for turn in sharers[0].turns[-1:] if continues(turn, prompt)), None)
+    return Request(prompt, tuple(derive_seed(one.seat.seed, len(one.turns)) for one in sharers), before)
 
 
 def _advice(failure: Lost | None) -> str | None:

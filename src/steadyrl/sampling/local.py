@@ -1,7 +1,7 @@
 """The in-process sampler. It runs the learner's own weights and reads none of the checkpoint's generation defaults."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Literal
 
@@ -44,12 +44,13 @@ class LocalSampler:
         rows = [(request.prompt, seed) for request in requests for seed in request.seeds]
         longest = max(len(request.prompt.ids) for request in requests)
         estimate = self._estimator.sampling_rows(longest, len(rows) // len(requests), settings.max_new_tokens)
+        extended = {request.prompt: request.extends for request in requests if request.extends}
         turns: list[Turn] = []
 
         def finish(size: int) -> None:
             with self._policy.network.decoding():
                 for batch in self._batches(rows[len(turns) :], size):
-                    turns.extend(self._generate(batch, settings))
+                    turns.extend(self._generate(batch, extended, settings))
 
         self._limit.run(finish, len(rows), estimate)
         ordered = iter(turns)
@@ -65,11 +66,14 @@ class LocalSampler:
             yield rows[start:end]
             start = end
 
-    def _generate(self, batch: list[tuple[Prompt, int]], settings: Sampling) -> list[Turn]:
+    def _generate(
+        self, batch: list[tuple[Prompt, int]], extended: Mapping[Prompt, Prompt], settings: Sampling
+    ) -> list[Turn]:
         network, device = self._policy.network, self._policy.network.device
         prompts = {prompt: None for prompt, _ in batch}
         position = {prompt: index for index, prompt in enumerate(prompts)}
-        decoder = self._policy.path.decoder(list(prompts), [position[prompt] for prompt, _ in batch])
+        extended = {prompt: extended[prompt] for prompt in prompts if prompt in extended}
+        decoder = self._policy.path.decoder(list(prompts), [position[prompt] for prompt, _ in batch], extended)
         drawer = Drawer([seed for _, seed in batch], settings)
         followers = self._grammar.follow(len(batch)) if self._grammar else None
         stop_ids = torch.tensor(sorted(self._stop_ids), dtype=torch.long, device=device)

@@ -13,6 +13,7 @@ from steadyrl.model.policy import Policy
 class Request:
     prompt: Prompt
     seeds: tuple[int, ...]  # one for each reply; the replies depend on these, and on no other request
+    extends: Prompt | None = None  # one that this begins with, from the call just before; a sampler may reuse its work
 
 
 class Sampler(Protocol):
