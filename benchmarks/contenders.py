@@ -24,6 +24,7 @@ class Trial:
     steps: int
     micro_batch: int = 0  # TRL's; steadyrl keeps its defaults
     continuous_batching: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)  # for the growth workload
 
 
 @dataclass
@@ -34,6 +35,9 @@ class Measured:
     step_ends: list[float] = field(default_factory=list)
     sampled_tokens: list[int] = field(default_factory=list)
     peak_bytes: int = 0
+    # From steadyrl alone, by step.
+    sampling_seconds: list[float] = field(default_factory=list)
+    groups: list[list[tuple[int, list[int]]]] = field(default_factory=list)  # tokens of a prompt and its completions
 
     def reward(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         self.sampled_tokens.append(sum(map(len, completion_ids)))
@@ -55,19 +59,31 @@ def run_steadyrl(trial: Trial, measured: Measured, output: str) -> None:
     class Timer(steadyrl.Callback):
         def on_step(self, step: int, metrics: Any) -> None:
             measured.step_ended()
+            measured.sampling_seconds.append(metrics["sampling_seconds"])
 
+        def on_rollouts(self, step: int, groups: Any) -> None:
+            turns = [[episode.turns[0] for episode in group.episodes] for group in groups]
+            measured.groups.append([(len(one[0].prompt.ids), [len(t.sampled_ids) for t in one]) for one in turns])
+
+    if trial.sizes:
+        rows = workloads.growth_rows(trial.sizes["dataset"], trial.sizes["prompt"])
+    else:
+        rows = workloads.rows(trial.workload, trial.steps)
+    run = {"steps": trial.steps, "output": output}
+    steadyrl.train(**sections(trial, rows), rewards=[measured.reward], run=run, callbacks=[Timer()])
+
+
+def sections(trial: Trial, rows: Any) -> dict[str, Any]:
     vision = {"max_pixels": workloads.IMAGE_EDGE_PIXELS**2} if trial.workload == "vision" else None
-    steadyrl.train(
-        model={"name": trial.model, "dtype": trial.dtype, "device": trial.device, "vision": vision},
-        data={"train": workloads.rows(trial.workload, trial.steps), "shuffle": False},
-        rewards=[measured.reward],
-        algorithm={"averaging": "token"},  # as in TRL's default loss
-        batch={"prompts_per_step": workloads.PROMPTS_PER_STEP, "group_size": workloads.GROUP_SIZE},
-        sampling={"max_new_tokens": workloads.MAX_NEW_TOKENS},
-        optimizer={"lr": workloads.LEARNING_RATE},
-        run={"steps": trial.steps, "output": output},
-        callbacks=[Timer()],
-    )
+    sizes = {"group": workloads.GROUP_SIZE, "completion": workloads.MAX_NEW_TOKENS} | trial.sizes
+    return {
+        "model": {"name": trial.model, "dtype": trial.dtype, "device": trial.device, "vision": vision},
+        "data": {"train": rows, "shuffle": False, "chat": False if trial.sizes else None},
+        "algorithm": {"averaging": "token"},  # as in TRL's default loss
+        "batch": {"prompts_per_step": workloads.PROMPTS_PER_STEP, "group_size": sizes["group"]},
+        "sampling": {"max_new_tokens": sizes["completion"]},
+        "optimizer": {"lr": workloads.LEARNING_RATE},
+    }
 
 
 def run_trl(trial: Trial, measured: Measured, output: str) -> None:

@@ -3,30 +3,43 @@
 import argparse
 import importlib.metadata
 import json
+import operator
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
-from benchmarks.contenders import Measured, Trial
+from transformers import AutoConfig
+
+import steadyrl
+from benchmarks import limit, sizes, workloads
+from benchmarks.contenders import Measured, Trial, sections
 
 WORKLOADS = ["long", "short", "vision"]
 
 
 @dataclass(frozen=True)
 class Result:
-    label: str
+    trial: Trial
     step_seconds: float
-    tokens_per_step: float
     peak_gb: float
+    sampling_seconds: float = 0.0  # this and the next for steadyrl alone
+    work: limit.Work | None = None
 
 
-def measure(trial: Trial, label: str) -> Result | None:
+def label(trial: Trial) -> str:
+    if trial.trainer == "steadyrl":
+        return " ".join(["steadyrl", *map(str, trial.sizes.values())])
+    return f"TRL, micro-batch {trial.micro_batch}" + ", continuous batching" * trial.continuous_batching
+
+
+def measure(trial: Trial) -> Result | None:
     """In a process of its own, so that its peak memory is its own. The first step is warm-up."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "measured.json"
@@ -34,51 +47,95 @@ def measure(trial: Trial, label: str) -> Result | None:
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
         if finished.returncode:
             reason = (finished.stderr.strip().splitlines() or [f"exit code {finished.returncode}"])[-1]
-            print(f"  {label:<40} failed: {reason}", flush=True)
+            print(f"  {label(trial):<40} failed: {reason}", flush=True)
             return None
         measured = Measured(**json.loads(output.read_text()))
-    seconds = statistics.fmean(end - start for start, end in pairwise(measured.step_ends))
-    result = Result(label, seconds, statistics.fmean(measured.sampled_tokens[1:]), measured.peak_bytes / 1e9)
-    print(f"  {label:<40} {seconds:7.2f} s {result.tokens_per_step:6.0f} tokens {result.peak_gb:6.2f} GB", flush=True)
-    return result
+    seconds = fmean(end - start for start, end in pairwise(measured.step_ends))
+    result, tokens = Result(trial, seconds, measured.peak_bytes / 1e9), fmean(measured.sampled_tokens[1:])
+    print(f"  {label(trial):<40} {seconds:7.2f} s {tokens:6.0f} tokens {result.peak_gb:6.2f} GB", flush=True)
+    if not (steps := measured.groups[1:]):
+        return result
+    config = AutoConfig.from_pretrained(trial.model).to_dict()
+    works = [limit.necessary_work(config, step, len(step) * (trial.workload == "vision")) for step in steps]
+    work = limit.Work(fmean(one.sampling_flop for one in works), fmean(one.learning_flop for one in works))
+    return replace(result, sampling_seconds=fmean(measured.sampling_seconds[1:]), work=work)
+
+
+def compare(trial: Trial, micro_batches: Sequence[int], tries_continuous: bool) -> bool:
+    ours, peers, rates = [], [], []
+
+    def pair(peer: Trial) -> None:
+        """In turns, so that a machine whose speed drifts treats both alike."""
+        rates.append(limit.flop_per_second(trial.device, trial.dtype))
+        ours.append(measure(trial))
+        peers.extend(filter(None, [measure(peer)]))
+
+    def fastest() -> Result:
+        return min(peers, key=lambda result: result.step_seconds)
+
+    for size in micro_batches:
+        pair(replace(trial, trainer="TRL", micro_batch=size))
+    if peers and tries_continuous:
+        pair(replace(fastest().trial, continuous_batching=True))
+    if None in ours:
+        return False
+    _print_shares(ours, fmean(rates))
+    print(f"  `steadyrl check` estimates {estimated_gb(trial)} GB")
+    if peers:
+        speed = fastest().step_seconds / fmean(result.step_seconds for result in ours)
+        memory = max(result.peak_gb for result in ours) / fastest().peak_gb
+        print(f"  steadyrl's mean is {speed:.1f}x as fast as {label(fastest().trial)}, in {memory:.0%} of its memory")
+    return bool(peers)
+
+
+def estimated_gb(trial: Trial) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = (json.dumps({"prompt": row["prompt"]}) for row in workloads.rows(trial.workload, trial.steps))
+        (data := Path(folder, "rows.jsonl")).write_text("\n".join(rows))
+        (recipe := Path(folder, "recipe.json")).write_text(
+            json.dumps(sections(trial, str(data)) | {"rewards": "exact_match"})
+        )
+        return steadyrl.check(recipe, framework="steadyrl").plan["memory_gb"]
+
+
+def _print_shares(results: Sequence[Result], rate: float) -> None:
+    sampling = fmean(one.sampling_seconds for one in results), fmean(one.work.sampling_flop for one in results)
+    learning = fmean(one.step_seconds for one in results) - sampling[0], fmean(r.work.learning_flop for r in results)
+    phases = {"sampling": sampling, "learning": learning, "step": tuple(map(operator.add, sampling, learning))}
+    print(f"  a large matrix product runs at {rate / 1e9:,.0f} GFLOP/s")
+    for phase, (seconds, flop) in phases.items():
+        print(f"    {phase:<9} {seconds:6.2f} s, limit {flop / rate:6.2f} s: {flop / rate / seconds:.0%} of the limit")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--size", choices=sizes.SIZES, help="random weights of this size, with --model's tokenizer")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, and else bfloat16")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one of warm-up")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, choices=[1, 2, 4, 8, 16], default=[16, 4])
-    parser.add_argument("--trl-continuous-batching", action="store_true", help="also try TRL with it")
+    parser.add_argument("--trl-continuous-batching", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more")
 
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl"))
-    print(f"{options.dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
-    print(versions)
-    for workload in options.workloads:
-        model = options.vision_model if workload == "vision" else options.model
-        print(f"\n{workload} prompts, {model}: time a step, sampled tokens a step, peak memory", flush=True)
-        trial = Trial("steadyrl", workload, model, options.device, options.dtype, options.steps + 1)
-        ours, peers = [], []
-        for continuous in sorted({False, options.trl_continuous_batching}):
-            for size in options.trl_micro_batches:
-                # In turns, so that a machine whose speed drifts treats both alike.
-                ours.append(measure(trial, "steadyrl"))
-                label = f"TRL, micro-batch {size}" + (", continuous batching" if continuous else "")
-                peer = replace(trial, trainer="TRL", micro_batch=size, continuous_batching=continuous)
-                peers.append(measure(peer, label))
-        fastest = min(filter(None, peers), key=lambda result: result.step_seconds, default=None)
-        if None in ours or fastest is None:
-            return 1
-        speed = fastest.step_seconds / statistics.fmean(result.step_seconds for result in ours)
-        memory = max(result.peak_gb for result in ours) / fastest.peak_gb
-        print(f"  steadyrl's mean is {speed:.1f}x as fast as {fastest.label}, in {memory:.0%} of its memory")
-    return 0
+    dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
+    print(f"{dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")))
+    with tempfile.TemporaryDirectory() as folder:
+        text_model = sizes.write_model(options.size, options.model, Path(folder)) if options.size else options.model
+        finished = []
+        for workload in options.workloads or WORKLOADS[: 2 if options.size else None]:
+            model = options.vision_model if workload == "vision" else text_model
+            name = options.size if model == folder else model
+            print(f"\n{workload} prompts, {name}: time a step, sampled tokens a step, peak memory", flush=True)
+            trial = Trial("steadyrl", workload, model, options.device, dtype, options.steps + 1)
+            tries_continuous = options.trl_continuous_batching and workload != "vision"  # it takes no images
+            finished.append(compare(trial, options.trl_micro_batches, tries_continuous))
+    return int(not all(finished))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,13 @@ def _text_rows(length: str) -> list[dict[str, Any]]:
     return made
 
 
+def growth_rows(count: int, prompt_tokens: int) -> list[dict[str, Any]]:
+    """Plain text, of about a token a word, that differs from its first word and invites a long continuation."""
+    draws = map(random.Random, range(count))
+    words = (" ".join(draw.choices(_PLACES, k=prompt_tokens - 8)) for draw in draws)
+    return [{"prompt": f"{text}\n\nOnce upon a time, there"} for text in words]
+
+
 def reward(completion_ids: list[list[int]]) -> list[float]:
     """Differs between any two completions, so that no trainer can skip a row."""
     return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]

@@ -1,16 +1,19 @@
 """Both paths against stock transformers, family by family."""
 
 import random
+import weakref
 
 import pytest
 import torch
 
+from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.core.errors import InputError
 from steadyrl.core.recipe import Sampling
-from steadyrl.model import scoring, shared_cache, shared_path
+from steadyrl.model import products, scoring, shared_cache, shared_path
 from steadyrl.model.card import read_card
 from steadyrl.model.network import Network
 from steadyrl.model.packed import PackedLayout
+from steadyrl.model.recompute import without_cheap_activations
 from steadyrl.model.scoring import score_tokens
 from steadyrl.sampling.local import LocalSampler
 from steadyrl.sampling.sampler import Request
@@ -30,6 +33,7 @@ from tests.support.tiny import (
 
 # transformers computes norms, rotary angles and the eager softmax in float32 even in a float64 model.
 TOLERANCE = 2e-5
+SHORT = Sampling(max_new_tokens=4)
 CASES = [(family, shared) for family in [*SHARED_FAMILIES, *EXPERT_FAMILIES] for shared in (True, False)]
 CASES += [(family, False) for family in PLAIN_FAMILIES]
 
@@ -108,8 +112,7 @@ def test_logits_exist_only_for_completions_and_a_chunk_at_a_time(monkeypatch):
     expected = reference.gradient(policy.network.model)
     policy.network.model.zero_grad()
 
-    monkeypatch.setattr(scoring, "CPU_LOGITS_PER_CHUNK", 4 * VOCABULARY)
-    monkeypatch.setattr(scoring, "ACCELERATOR_LOGITS_PER_CHUNK", 4 * VOCABULARY)
+    monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", dict.fromkeys(scoring.LOGITS_PER_CHUNK, 4 * VOCABULARY))
     made, kept = [], []
     policy.network.model.lm_head.register_forward_hook(lambda _, inputs, output: made.append(len(output)))
     (one,) = policy.path.passes(turns, 100)
@@ -162,3 +165,80 @@ def test_a_head_that_cannot_be_reproduced_is_refused(monkeypatch):
     monkeypatch.setattr(Network, "logits", lambda *arguments: logits(*arguments) * 2)
     with pytest.raises(InputError, match="cannot reproduce this llama model's logits"):
         make_policy(make_recipe())
+
+
+def counting_tokens(policy):
+    counts = []
+    policy.network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_a_shared_opening_and_equal_completions_are_computed_once(family):
+    (policy, stock), draw = load(family, True), random.Random(0)
+    opening, reply, other = (random_prompt(draw, tokens).ids for tokens in (9, 5, 4))
+    prompts = [Prompt("", opening + ending) for ending in ((3,), (4, 5, 6), (5, 6))]
+    turns = [Turn(one, ids, (0.0,) * len(ids), "length") for one in prompts for ids in (reply, other, reply)]
+    expected = [reference.logprobs(stock, turn, 0.7) for turn in turns]
+    sum((position - 2.5) * row.sum() for position, row in enumerate(expected)).backward()
+
+    counts = counting_tokens(policy)
+    assert (weighted_sum(policy, turns, 100) - torch.cat(expected)).abs().max() < TOLERANCE
+    assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock)) < TOLERANCE
+    assert counts == [9 + (1 + 3 + 2) + 3 * (4 + 3)]
+
+    requests = [Request(prompt, (1, 2)) for prompt in prompts]
+    for group in LocalSampler(policy, [], "auto", print).sample(requests, Sampling(max_new_tokens=3)):
+        assert all(reference.logprobs(stock, t).tolist() == pytest.approx(t.logprobs, abs=TOLERANCE) for t in group)
+    assert counts[1] == 9 + (1 + 3 + 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_a_transcript_is_not_read_again_for_its_next_turn(family):
+    (policy, stock), draw = load(family, True), random.Random(0)
+    sampler, settings, counts = (
+        LocalSampler(policy, [], "auto", print),
+        Sampling(max_new_tokens=2),
+        counting_tokens(policy),
+    )
+    requests = [Request(random_prompt(draw, tokens), (1,)) for tokens in (7, 3)]
+    for prefilled in (7 + 3, 2 * (2 + 4), 2 * (2 + 4)):
+        counts.clear()
+        turns = [turn for (turn,) in sampler.sample(requests, settings)]
+        assert counts[0] == prefilled
+        assert all(reference.logprobs(stock, t).tolist() == pytest.approx(t.logprobs, abs=TOLERANCE) for t in turns)
+        longer = (Prompt("", turn.prompt.ids + turn.sampled_ids + random_prompt(draw, 4).ids) for turn in turns)
+        requests = [Request(prompt, (1,), turn.prompt) for prompt, turn in zip(longer, turns, strict=True)][::-1]
+
+
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, *PLAIN_FAMILIES])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_cpus_own_products_give_stock_gradients(family, checkpointing, monkeypatch):
+    monkeypatch.setattr(products, "MIN_WEIGHT_VALUES", 1)
+    model = {"dtype": "float32", "device": "cpu"}
+    policy = make_policy(make_recipe(family, model=model, memory={"gradient_checkpointing": checkpointing}))
+    stock = stock_model(model_folder(family), torch.float32)
+    turns = [turn for group in random_groups(seed=1) for turn in group]
+    expected = [reference.logprobs(stock, turn, 0.7) for turn in turns]
+    sum((position - 2.5) * row.sum() for position, row in enumerate(expected)).backward()
+    with policy.network.learning(keeps_activations=not checkpointing):
+        assert (weighted_sum(policy, turns, 3) - torch.cat(expected)).abs().max() < TOLERANCE
+    assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock)) < TOLERANCE
+    assert not any(getattr(part, "sparse", False) for part in policy.network.model.modules())
+
+    for turn in LocalSampler(policy, [], "auto", print).sample([Request(turns[0].prompt, (1, 2))], SHORT)[0]:
+        assert reference.logprobs(stock, turn).tolist() == pytest.approx(turn.logprobs, abs=TOLERANCE)
+
+
+def test_cheap_activations_are_not_kept_and_a_changed_one_is_noticed():
+    gate, up, down = (torch.randn(3, 3, requires_grad=True) for _ in range(3))
+    with without_cheap_activations():
+        gated = torch.nn.functional.silu(gate) * up
+        loss, storage = (gated @ down).sum(), weakref.ref(gated.untyped_storage())
+        del gated
+        spoilt = up.exp().add_(1).sum()
+    assert storage() is None
+    expected = torch.autograd.grad(((torch.nn.functional.silu(gate) * up) @ down).sum(), (gate, up, down))
+    assert all(map(torch.equal, torch.autograd.grad(loss, (gate, up, down)), expected))
+    with pytest.raises(RuntimeError, match="in place"):
+        spoilt.backward()

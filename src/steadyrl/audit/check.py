@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steadyrl.audit.configs.arguments import is_assignment
@@ -62,14 +62,19 @@ def check(
     rows: int | None = None,
     variables: Mapping[str, str] | None = None,
     skip_others: bool = False,
+    device_memory: float | None = None,
+    model_config: str | os.PathLike[str] | None = None,
 ) -> Checked:
     """Say what each GRPO config in these files and folders will do. Nothing is run.
 
     `variables` are environment variables for scripts. With `skip_others`, a file without a config is no error.
+    `device_memory`, in GB, and `model_config`, a model's config.json, serve the memory estimate of a steadyrl recipe.
     """
     named = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if (devices is not None and devices < 1) or (rows is not None and rows < 0):
         raise InputError("--devices should be 1 or more, and --rows 0 or more.")
+    if device_memory is not None and not 0 < device_memory < 100_000:
+        raise InputError("--device-memory should be one device's memory in GB, such as 80.")
     alone = len(named) == 1 and not Path(named[0]).is_dir() and not skip_others
     found: list[tuple[Config, bool]] = []
     unreadable: list[Finding] = []
@@ -92,7 +97,13 @@ def check(
     for config, is_named in found:
         if is_named or Path(str(config.origin.file)).resolve() not in completed:
             with reading(config.origin.file):
-                explanations.append(work_out(config, framework_version, devices, rows).explanation)
+                worked = work_out(config, framework_version, devices, rows)
+                if config.framework == "steadyrl":
+                    from steadyrl.audit.memory.report import Hardware, with_memory
+
+                    given = Hardware(device_memory, Path(model_config) if model_config else None)
+                    worked = replace(worked, explanation=with_memory(worked, given))
+                explanations.append(worked.explanation)
     if not (explanations or unreadable or skip_others):
         raise InputError(f"No GRPO config was found in {', '.join(named)}. Name a file, with --framework if need be.")
     return Checked(tuple(explanations), tuple(unreadable))

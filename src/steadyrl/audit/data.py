@@ -21,6 +21,7 @@ class Counted:
     rows: int
     distinct_prompts: int | None
     origin: Origin
+    longest_prompt_characters: int = 0
 
 
 def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
@@ -70,6 +71,7 @@ def _parquet_length(path: Path) -> int:
 
 
 def _prompts(path: Path, column: str) -> Iterator[str | None]:
+    """Each as its text, and then its images after a NUL."""
     from steadyrl.core.recipe import Data
     from steadyrl.tasks.rows import folded
     from steadyrl.tasks.sources import read_rows
@@ -77,7 +79,9 @@ def _prompts(path: Path, column: str) -> Iterator[str | None]:
     for row in read_rows(str(path.absolute()), Data(train="-", prompt_column=column), {column}, {}):
         values = {folded(name): value for name, value in row.values.items()}
         shown = [values.get(name) for name in (folded(column), "image", "images")]
-        yield None if shown[0] is None else json.dumps(shown, default=hash)
+        yield (
+            None if shown[0] is None else "\0".join(json.dumps(one, default=hash, ensure_ascii=False) for one in shown)
+        )
 
 
 def _spelled_prompt(row: Any) -> str | None:
@@ -92,5 +96,6 @@ def _spelled_prompt(row: Any) -> str | None:
 
 
 def _counted(prompts: Iterable[str | None], origin: Origin) -> Counted:
-    counts = Counter(None if prompt is None else hash(prompt) for prompt in prompts)
-    return Counted(counts.total(), None if None in counts else len(counts), origin)
+    counts = Counter(None if prompt is None else (hash(prompt), len(prompt.partition("\0")[0])) for prompt in prompts)
+    longest = max((length for _, length in filter(None, counts)), default=0)
+    return Counted(counts.total(), None if None in counts else len(counts), origin, longest)

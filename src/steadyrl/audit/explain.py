@@ -15,9 +15,10 @@ from steadyrl.core import text
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 
+MEMORY = "memory_gb"  # on each device, for steadyrl's own recipes
 PLAN_KEYS = (
     *("prompts_per_step", "rollouts_per_step", "updates_per_step", "steps_per_epoch", "clip_low", "clip_high"),
-    *("accumulation", "rows_dropped_per_epoch", "kl_coef", "averaging"),
+    *("accumulation", "rows_dropped_per_epoch", "kl_coef", "averaging", MEMORY),
 )
 TRIED_DEVICES = (*range(1, 17), 24, 32, 48, 64)
 _SEVERITIES = ("error", "warning", "note")
@@ -49,6 +50,7 @@ class Worked:
     sheet: Sheet
     framework: Framework
     explanation: Explanation
+    counted: Counted | None
 
 
 def work_out(config: Config, version: str | None, devices: int | None, rows: int | None) -> Worked:
@@ -87,7 +89,7 @@ def work_out(config: Config, version: str | None, devices: int | None, rows: int
     explanation = Explanation(
         framework.name, release.text, release.chosen, *_place(config.origin), figures, tuple(ordered)
     )
-    return Worked(sheet, framework, explanation)
+    return Worked(sheet, framework, explanation, counted)
 
 
 def _place(origin: Origin) -> tuple[str | None, int | None]:

@@ -24,8 +24,9 @@ _SHOWN = (
         "rollouts_per_step",
         "updates_per_step",
     ),
-    *("accumulation", "steps_per_epoch", "rows_dropped_per_epoch", "clip_range", "kl_coef", "averaging"),
+    *("accumulation", "steps_per_epoch", "rows_dropped_per_epoch", "clip_range", "kl_coef", "averaging", "memory_gb"),
 )
+_LABELS = {"kl_coef": "KL", "memory_gb": "GB per device"}
 _COLOURS = {"error": "red", "warning": "yellow", "note": None}
 
 
@@ -35,6 +36,8 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": None}
 @options.framework_version
 @options.devices
 @click.option("--rows", type=int, metavar="N", help="Rows in the training data, after filtering.")
+@click.option("--device-memory", type=float, metavar="GB", help="Of one device, for a recipe's memory estimate.")
+@click.option("--model-config", metavar="FILE", help="The model's config.json, if the model is not on this machine.")
 @options.variables
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
 @click.option("--skip-others", is_flag=True, help="Pass over files that hold no GRPO config.")
@@ -99,7 +102,7 @@ def _print_figures(one: "Explanation") -> None:
     figures = [figure for figure in shown if figure]
     say()
     for figure in figures:
-        label, value = figure.name.replace("_", " ").replace("kl coef", "KL"), _number(figure.value)
+        label, value = _LABELS.get(figure.name, figure.name.replace("_", " ")), _number(figure.value)
         needs_rows = figure.value is None and any(used.key == "rows" and used.value is None for used in figure.inputs)
         arithmetic = figure.arithmetic + "; give --rows N" * (needs_rows and figure.name == "steps_per_epoch")
         say(f"  {label:<23} {value:<11} {arithmetic}".rstrip())

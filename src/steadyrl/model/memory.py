@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -10,17 +11,12 @@ import torch
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.shape import Shape
 from steadyrl.model.chains import link
 from steadyrl.model.host import host_bytes
 from steadyrl.model.network import Network
 
 T = TypeVar("T")
-
-# Larger passes than these are no faster, and only take memory.
-CPU_TOKENS_PER_PASS = 1024
-ACCELERATOR_TOKENS_PER_PASS = 32768
-CPU_SAMPLING_ROWS = 128
-ACCELERATOR_SAMPLING_ROWS = 1024
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,40 +64,30 @@ class Estimator:
     """What `auto` means. It reads the device's size and not its free memory, so that a run can be repeated exactly."""
 
     def __init__(self, network: Network, shares_prefix: bool) -> None:
-        config, value_bytes = network.config, network.compute_dtype.itemsize
-        self._on_cpu, self._shares_prefix = network.device.type == "cpu", shares_prefix
+        self._shape, self._value_bytes = Shape.read(partial(_setting, network.config)), network.compute_dtype.itemsize
+        self._kind, self._shares_prefix = "cpu" if network.device.type == "cpu" else "accelerator", shares_prefix
         self._spare_bytes = max(0, _total_bytes(network.device) - network.held_bytes) // 2
-        self._layers, width = _size(config, "num_hidden_layers", 1), config.hidden_size
-        self._layer_bytes_per_token = 10 * width * 4 + 4 * _size(config, "intermediate_size", 4 * width) * value_bytes
-        heads = _size(config, "num_attention_heads", 1)
-        kv_width = _size(config, "num_key_value_heads", heads) * _size(config, "head_dim", width // heads)
-        self._cache_bytes_per_token = 2 * self._layers * kv_width * value_bytes
-        self._logit_bytes_per_row = 4 * 4 * config.vocab_size
 
     def turns_per_pass(self, turns: Sequence[Turn], keeps_activations: bool) -> int:
         if not turns:
             return 1
-        layers_held = self._layers if keeps_activations else 2 + self._layers // 8
-        tokens = self._spare_bytes // (layers_held * self._layer_bytes_per_token)
-        tokens = min(tokens, CPU_TOKENS_PER_PASS if self._on_cpu else ACCELERATOR_TOKENS_PER_PASS)
+        tokens = self._shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps_activations, self._kind)
         chains = link(turns)
         prompt_tokens = max(len(chain.prompt.ids) for chain in chains)
         if self._shares_prefix:
             prompt_tokens = prompt_tokens * len({chain.prompt for chain in chains}) // len(chains)
-        return max(1, int(tokens // (prompt_tokens + max(len(chain.tail) + 1 for chain in chains))))
+        return max(1, tokens // (prompt_tokens + max(len(chain.tail) + 1 for chain in chains)))
 
     def sampling_rows(self, prompt_tokens: int, rows_per_prompt: int, new_tokens: int) -> int:
         tokens = new_tokens + prompt_tokens // (rows_per_prompt if self._shares_prefix else 1)
-        rows = self._spare_bytes // (tokens * self._cache_bytes_per_token + self._logit_bytes_per_row)
-        return max(1, min(int(rows), CPU_SAMPLING_ROWS if self._on_cpu else ACCELERATOR_SAMPLING_ROWS))
+        return self._shape.sampling_rows(self._spare_bytes, tokens, self._value_bytes, self._kind)
 
 
-def _size(config: object, name: str, default: int) -> int:
-    """A size may be missing, a list, or one that varies by layer, which some configs refuse to give."""
+def _setting(config: object, name: str) -> object:
+    """Some configs refuse to give a size that varies by layer."""
     with suppress(Exception):
-        if isinstance(size := getattr(config, name), int) and size > 0:
-            return size
-    return default
+        return getattr(config, name)
+    return None
 
 
 def _total_bytes(device: torch.device) -> int:

@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from steadyrl.core.episodes import Turn
+from steadyrl.core.shape import LOGITS_PER_CHUNK
 from steadyrl.model.network import EXCLUDED, Network
-
-CPU_LOGITS_PER_CHUNK = 2**25
-ACCELERATOR_LOGITS_PER_CHUNK = 2**27
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ def score_tokens(
     ids = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=hidden.device)
     choices = [count for turn in turns for count in turn.choices or ()]
     allowed = [mask for turn in turns for mask in turn.allowed or ()]
-    logits_per_chunk = CPU_LOGITS_PER_CHUNK if hidden.is_cpu else ACCELERATOR_LOGITS_PER_CHUNK
+    logits_per_chunk = LOGITS_PER_CHUNK["cpu" if hidden.is_cpu else "accelerator"]
     size = max(1, logits_per_chunk // network.config.vocab_size)
 
     def score(hidden: Tensor, first: int) -> tuple[Tensor, Tensor]:
@@ -54,17 +52,19 @@ def score_tokens(
 
 
 class _ChosenLogprob(torch.autograd.Function):
-    """Turns the log-probs into their own gradient, where autograd would make two more tensors of that size."""
+    """Overwrites the logits until they are their own gradient, where autograd would make three tensors of that size."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        ctx.save_for_backward(logprobs := logits.log_softmax(dim=-1), targets)
-        return logprobs.gather(1, targets)[:, 0]
+        chosen = logits.sub_(logits.amax(dim=-1, keepdim=True)).gather(1, targets)
+        totals = logits.exp_().sum(dim=-1, keepdim=True)
+        ctx.save_for_backward(logits.detach(), totals, targets)
+        return (chosen - totals.log())[:, 0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        logprobs, targets = ctx.saved_tensors
-        return logprobs.exp_().mul_(-gradient[:, None]).scatter_add_(1, targets, gradient[:, None]), None
+        odds, totals, targets = ctx.saved_tensors
+        return odds.mul_(-gradient[:, None] / totals).scatter_add_(1, targets, gradient[:, None]), None
 
 
 def unpacked(masks: Sequence[bytes], vocabulary: int, device: torch.device) -> Tensor:

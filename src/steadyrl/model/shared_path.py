@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from steadyrl.core.episodes import Prompt, Turn
+from steadyrl.core.shape import PREFILL_TOKENS_PER_PASS
 from steadyrl.model.attention import KeysAndValues, at_least_float32
 from steadyrl.model.chains import Chain, link
 from steadyrl.model.graphs import Graphs, Step
@@ -17,8 +18,6 @@ from steadyrl.model.network import Network
 from steadyrl.model.packing import Computed, Packing
 from steadyrl.model.path import Pass
 from steadyrl.model.shared_cache import SharedCache
-
-PREFILL_TOKENS_PER_PASS = 8192
 
 
 class SharedPath:

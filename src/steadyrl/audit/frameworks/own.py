@@ -8,6 +8,7 @@ from steadyrl.audit.frameworks.keys import Keys, names
 from steadyrl.audit.frameworks.sheet import ROWS, Sheet
 from steadyrl.audit.frameworks.terms import Input, Term
 from steadyrl.core.fields import flatten
+from steadyrl.core.findings import Refusal
 from steadyrl.core.plan import impossibilities, make_plan
 from steadyrl.core.recipe import HARMLESS_KEYS, Recipe
 from steadyrl.core.recipe_file import check_recipe
@@ -25,9 +26,7 @@ def explain(sheet: Sheet) -> None:
         for key, _ in [("batch.prompts_per_step", None), *sheet.config.settings.leaves()]:
             sheet.input(key)  # so that each unknown value is reported
         return
-    recipe, problems = check_recipe(
-        (sheet.config.before_overrides or sheet.config.settings).values(), sheet.config.overrides
-    )
+    recipe, problems = _checked(sheet)
     rows = sheet.size(ROWS, least=0)
     if recipe is not None:
         problems = impossibilities(recipe, tasks := int(rows.value or sys.maxsize))
@@ -44,6 +43,15 @@ def explain(sheet: Sheet) -> None:
         sheet.error("zero-steps", "The data holds no rows.", "data.train", "Add at least one task.")
     if recipe is not None and not problems:
         _figures(sheet, recipe, rows, tasks)
+
+
+def recipe_of(sheet: Sheet) -> Recipe | None:
+    """None unless it has been explained in full."""
+    return _checked(sheet)[0] if sheet.figures else None
+
+
+def _checked(sheet: Sheet) -> tuple[Recipe | None, list[Refusal]]:
+    return check_recipe((sheet.config.before_overrides or sheet.config.settings).values(), sheet.config.overrides)
 
 
 def _figures(sheet: Sheet, recipe: Recipe, rows: Term, tasks: int) -> None:

@@ -1,0 +1,100 @@
+"""A recipe's peak memory on one device, part by part."""
+
+import math
+from dataclasses import dataclass
+
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.shape import LOGITS_PER_CHUNK, PREFILL_TOKENS_PER_PASS, Shape, Weights
+
+# Measured for a CPU: Python, torch and transformers. For a GPU, an allowance for CUDA's context and workspaces.
+RUNTIME_BYTES = {"cpu": 550_000_000, "accelerator": 1_000_000_000}
+
+Parts = dict[str, int]  # bytes, by what takes them
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a recipe does not say."""
+
+    shape: Shape
+    weights: Weights
+    kind: str  # cpu or accelerator
+    device_bytes: int
+    prompt_tokens: int
+
+
+def estimate(recipe: Recipe, setting: Setting) -> Parts:
+    """At the worse of sampling and learning, with the longest prompt and every completion at its limit."""
+    run = _Run(recipe, setting)
+    phases = [run.learning()] if recipe.vllm else [run.learning(), run.sampling()]
+    parts = run.held | max(phases, key=lambda parts: sum(parts.values())) | {"runtime": RUNTIME_BYTES[setting.kind]}
+    return {name: size for name, size in parts.items() if size}
+
+
+class _Run:
+    def __init__(self, recipe: Recipe, setting: Setting) -> None:
+        self._recipe, self._setting, self._shape = recipe, setting, setting.shape
+        model, weights, devices = recipe.model, setting.weights, recipe.run.devices
+        automatic = 4 if setting.kind == "cpu" else 2
+        self._value_bytes = {"bfloat16": 2, "float32": 4, "float64": 8}.get(model.dtype, automatic)
+        master_bytes = max(4, self._value_bytes)
+        self._shards = devices if recipe.memory.shard else 1
+        if model.uses_adapter:
+            sides = 5 * self._shape.width + 2 * (self._shape.width + self._shape.query_width + self._shape.kv_width)
+            trained = (model.lora.rank if model.lora else 16) * self._shape.layers * (sides + 3 * self._shape.mlp_width)
+            weight_bytes = weights.total * self._value_bytes + trained * master_bytes
+        else:
+            trained = weights.total - (0 if model.vision and model.vision.train else weights.tower)
+            weight_bytes = weights.total * master_bytes
+        self._gradient_bytes = trained * master_bytes // self._shards
+        self.held = {
+            "weights": weight_bytes // self._shards,
+            "Adam's moments": 2 * self._gradient_bytes,
+            "KL reference": self._gradient_bytes if recipe.algorithm.kl_coef else 0,
+        }
+        self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total
+        self._spare_bytes = max(0, setting.device_bytes - self.held["weights"] - 4 * self._gradient_bytes) // 2
+        self._rollouts = math.ceil(recipe.batch.prompts_per_step * recipe.batch.group_size / devices)
+        self._group = recipe.batch.group_size if recipe.memory.share_prefix else 1
+        self._row_tokens = recipe.sampling.max_new_tokens + setting.prompt_tokens // self._group
+
+    def learning(self) -> Parts:
+        recipe, shape, setting, weights = self._recipe, self._shape, self._setting, self._setting.weights
+        keeps, rows = not recipe.memory.gradient_checkpointing, recipe.memory.update_micro_batch
+        if rows == "auto":
+            rows = shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps, setting.kind) // self._row_tokens
+        updates_per_epoch = max(1, (recipe.batch.updates_per_step or 1) // recipe.batch.epochs_per_step)
+        rows = max(1, min(rows, math.ceil(self._rollouts / updates_per_epoch)))
+        groups = max(1, rows // self._group)
+        rows = groups * self._group if rows >= self._group else math.ceil(self._group / math.ceil(self._group / rows))
+        sampled = rows * recipe.sampling.max_new_tokens
+        layer_bytes = shape.layer_bytes_per_token(self._value_bytes)
+        token_bytes = shape.layers * layer_bytes if keeps else 2 * layer_bytes + shape.layers * shape.width * 4
+        # Each completion attends to a copy of its prompt's keys and values.
+        copies = rows * setting.prompt_tokens * shape.cache_bytes_per_token(self._value_bytes)
+        parts = {
+            "gradients": self._gradient_bytes,
+            "activations": (groups * setting.prompt_tokens + sampled) * token_bytes
+            + (copies if keeps else copies // shape.layers),
+            "logits": 2 * 4 * min(sampled * shape.vocabulary, LOGITS_PER_CHUNK[setting.kind]),
+        }
+        if self._shards == 1:
+            return parts | {"bfloat16 copies": self._cast_bytes if keeps else 0}
+        whole = weights.embeddings + weights.tower + 2 * weights.layers // shape.layers
+        return parts | {"gathered layers": whole * (self._value_bytes + (0 if recipe.model.uses_adapter else 6))}
+
+    def sampling(self) -> Parts:
+        shape, setting, rows = self._shape, self._setting, self._recipe.memory.sampling_batch
+        whole_bytes = setting.weights.total * self._value_bytes
+        gathered = whole_bytes if self._shards > 1 else self._cast_bytes
+        if rows == "auto":
+            spare_bytes = max(0, self._spare_bytes - (gathered // 2 if self._shards > 1 else 0))
+            rows = shape.sampling_rows(spare_bytes, self._row_tokens, self._value_bytes, setting.kind)
+        rows = min(rows, self._rollouts)
+        prefilled = min(math.ceil(rows / self._group) * setting.prompt_tokens, PREFILL_TOKENS_PER_PASS)
+        packed = whole_bytes if (setting.kind, self._value_bytes) == ("cpu", 4) else 0
+        return {
+            "weights for sampling": gathered + packed,
+            "cache": rows * shape.sampling_bytes_per_row(self._row_tokens, self._value_bytes),
+            "prefill": max(prefilled, setting.prompt_tokens) * shape.layer_bytes_per_token(self._value_bytes),
+        }

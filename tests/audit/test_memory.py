@@ -1,0 +1,91 @@
+"""`check`'s memory estimate. benchmarks/step_time.py sets it beside measured peaks."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import steadyrl
+from steadyrl.core.shape import Weights
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+CONFIGS = {
+    "text": transformers.Qwen2Config(**SEVEN_B),
+    "vision": transformers.Qwen2_5_VLConfig(text_config=SEVEN_B, vision_config=TOWER),
+    "experts": transformers.Qwen3MoeConfig(),
+    "gpt2": transformers.GPT2Config(),
+    "gemma": transformers.Gemma2Config(),
+}
+
+
+def checked(*overrides, example="dapo-7b", config="text", **options):
+    CONFIGS[config].to_json_file("config.json", use_diff=False)
+    return steadyrl.check(EXAMPLES / f"{example}.yaml", overrides, model_config="config.json", **options)
+
+
+def parts(result):
+    (figure,) = (figure for figure in result.explanations[0].figures if figure.name == "memory_gb")
+    return {name: float(gb) for gb, name in (p.split(" ", 1) for p in figure.arithmetic.split(";")[0].split(" + "))}
+
+
+def warnings(result):
+    return [finding for finding in result.findings if finding.rule == "memory"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_weights_are_counted_as_transformers_makes_them(name):
+    kind = transformers.AutoModelForImageTextToText if name == "vision" else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        expected = kind.from_config(CONFIGS[name]).num_parameters()
+    assert Weights.count(CONFIGS[name].to_dict()).total == pytest.approx(expected, rel=0.02)
+
+
+def test_a_trained_weight_takes_sixteen_bytes_which_sharding_divides():
+    for overrides, shards in [(["memory.shard=false"], 1), ([], 8)]:
+        found = parts(checked(*overrides, "vllm=http://127.0.0.1:1"))
+        held = found["weights"] + found["gradients"] + found["Adam's moments"]
+        assert held == pytest.approx(16 * 7.616 / shards, abs=0.2)
+
+
+@pytest.mark.parametrize(("example", "config"), [("dapo-7b", "text"), ("vision-7b", "vision")])
+def test_the_7b_examples_are_valid_and_fit(example, config):
+    result = checked(example=example, config=config)
+    assert [finding.message for finding in result.findings if finding.severity != "note"] == []
+    assert 30 < result.plan["memory_gb"] < 72
+
+
+@pytest.mark.parametrize("gb", [24, 40, 80, 141])
+@pytest.mark.parametrize("overrides", [["run.devices=1"], ["memory.update_micro_batch=64", "memory.shard=false"]])
+def test_each_piece_of_advice_makes_it_fit(gb, overrides):
+    overrides = [*overrides, "memory.gradient_checkpointing=false"]
+    (warning,) = warnings(checked(*overrides, device_memory=gb))
+    for way in warning.fix.split(" Or "):
+        advised = re.findall(r"\w+\.\w+=\w+", way)
+        assert advised and not warnings(checked(*overrides, *advised, device_memory=gb))
+
+
+def test_the_config_is_found_beside_the_model_or_in_the_hubs_cache_and_is_otherwise_unknown(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    recipe, expected = EXAMPLES / "dapo-7b.yaml", checked().plan["memory_gb"]
+    unknown = steadyrl.check(recipe)
+    assert unknown.ok and unknown.plan["memory_gb"] is None
+    assert "--model-config" in unknown.explanations[0].figures[-1].arithmetic
+    assert steadyrl.check(recipe, [f"model.name={tmp_path}"]).plan["memory_gb"] == expected
+
+    CONFIGS["text"].save_pretrained((cached := tmp_path / "hub/models--Qwen--Qwen2.5-7B-Instruct") / "snapshots/abc")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("abc")
+    assert steadyrl.check(recipe).plan["memory_gb"] == expected
+
+
+@pytest.mark.parametrize("content", [[], {"hidden_size": "wide"}, {"hidden_size": 10**30, "vocab_size": 5}])
+def test_a_file_that_is_no_models_config_is_refused(content):
+    Path("other.json").write_text(json.dumps(content))
+    with pytest.raises(steadyrl.InputError, match="lacks hidden_size"):
+        steadyrl.check(EXAMPLES / "dapo-7b.yaml", model_config="other.json")
