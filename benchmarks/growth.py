@@ -54,9 +54,10 @@ def main() -> int:
         return measure(Trial("steadyrl", "growth", options.model, "cpu", "float32", 3, sizes=BASE | changed))
 
     print(f"Sizes: {', '.join(BASE)}")
-    base, by_size = at(), {}
+    by_size = {}
     for size, first in BASE.items():
-        if None in (results := [base, *(at(**{size: first * factor}) for factor in FACTORS[1:])]):
+        # The first point is measured anew for each size, since a machine's speed drifts.
+        if None in (results := [at(**{size: first * factor}) for factor in FACTORS]):
             return 1
         by_size[size] = ratios(results)
         print(f"{FACTORS[-1]}x {size}: " + ", ".join(f"{name} {by[-1]:.1f}x" for name, by in by_size[size].items()))

@@ -18,6 +18,7 @@ TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidde
 CONFIGS = {
     "text": transformers.Qwen2Config(**SEVEN_B),
     "vision": transformers.Qwen2_5_VLConfig(text_config=SEVEN_B, vision_config=TOWER),
+    "older vision": transformers.Qwen2VLConfig(text_config=SEVEN_B),
     "experts": transformers.Qwen3MoeConfig(),
     "gpt2": transformers.GPT2Config(),
     "gemma": transformers.Gemma2Config(),
@@ -40,7 +41,7 @@ def warnings(result):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_weights_are_counted_as_transformers_makes_them(name):
-    kind = transformers.AutoModelForImageTextToText if name == "vision" else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForImageTextToText if "vision" in name else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         expected = kind.from_config(CONFIGS[name]).num_parameters()
     assert Weights.count(CONFIGS[name].to_dict()).total == pytest.approx(expected, rel=0.02)
@@ -89,3 +90,8 @@ def test_a_file_that_is_no_models_config_is_refused(content):
     Path("other.json").write_text(json.dumps(content))
     with pytest.raises(steadyrl.InputError, match="lacks hidden_size"):
         steadyrl.check(EXAMPLES / "dapo-7b.yaml", model_config="other.json")
+
+
+@pytest.mark.parametrize("key", ["model.lora.rank", "data.max_prompt_tokens", "sampling.max_new_tokens"])
+def test_an_absurd_size_has_no_estimate(key):
+    assert checked(f"{key}={10**400}").plan["memory_gb"] is None

@@ -201,14 +201,14 @@ def test_a_transcript_is_not_read_again_for_its_next_turn(family):
         Sampling(max_new_tokens=2),
         counting_tokens(policy),
     )
-    requests = [Request(random_prompt(draw, tokens), (1,)) for tokens in (7, 3)]
+    requests = [Request(random_prompt(draw, tokens), (1,), True) for tokens in (7, 3)]
     for prefilled in (7 + 3, 2 * (2 + 4), 2 * (2 + 4)):
         counts.clear()
         turns = [turn for (turn,) in sampler.sample(requests, settings)]
         assert counts[0] == prefilled
         assert all(reference.logprobs(stock, t).tolist() == pytest.approx(t.logprobs, abs=TOLERANCE) for t in turns)
         longer = (Prompt("", turn.prompt.ids + turn.sampled_ids + random_prompt(draw, 4).ids) for turn in turns)
-        requests = [Request(prompt, (1,), turn.prompt) for prompt, turn in zip(longer, turns, strict=True)][::-1]
+        requests = [Request(prompt, (1,), True, turn.prompt) for prompt, turn in zip(longer, turns, strict=True)][::-1]
 
 
 @pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, *PLAIN_FAMILIES])

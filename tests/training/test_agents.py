@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 import steadyrl
 from steadyrl import Observation
+from steadyrl.model.tower import Tower
 from tests.support.envs import Slides
 from tests.support.runs import largest_difference, metrics, read_lines
 from tests.support.tiny import DEVICE, ROWS, Recorder, train, varied
@@ -36,6 +38,19 @@ def test_each_turn_is_scored_with_the_screenshots_that_it_saw(context):
     assert [len(record["play"]["exchanges"]) for record in read_lines("run/episodes/step-000001.jsonl")] == [
         len(episode.turns) for episode in episodes
     ]
+
+
+def test_sampling_reads_each_screenshot_of_a_transcript_once(monkeypatch):
+    recorder, shown, embed = Recorder(), [], Tower.embed
+
+    def counted(tower, ids, pictures):
+        shown.extend(pictures * (not torch.is_grad_enabled()))
+        return embed(tower, ids, pictures)
+
+    monkeypatch.setattr(Tower, "embed", counted)
+    train_agent("run", ["run.steps=1"], {"context": "transcript"}, callbacks=[recorder])
+    prompts = {turn.prompt for group in recorder.groups[0] for episode in group.episodes for turn in episode.turns}
+    assert len(shown) == len(prompts) < sum(len(prompt.images) for prompt in prompts)
 
 
 def test_workers_and_memory_settings_do_not_change_what_is_learned():

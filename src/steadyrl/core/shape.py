@@ -27,7 +27,7 @@ class Shape:
         def size(*names: str) -> int:
             return first_size(setting, *names)
 
-        width, heads = size("hidden_size", "n_embd", "d_model"), size("num_attention_heads", "n_head") or 1
+        width, heads = size("embed_dim", "hidden_size", "n_embd", "d_model"), size("num_attention_heads", "n_head") or 1
         head_width, mlp_width = size("head_dim") or width // heads, size("intermediate_size", "n_inner") or 4 * width
         if experts_per_token := size("num_experts_per_tok"):
             mlp_width = experts_per_token * (size("moe_intermediate_size") or mlp_width)

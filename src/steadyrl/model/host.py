@@ -1,6 +1,7 @@
 """The host's memory: this process's share of it, and how it is handed out."""
 
 import ctypes
+import functools
 import os
 import platform
 
@@ -19,6 +20,7 @@ def host_bytes() -> int:
     return psutil.virtual_memory().total // ranks
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """glibc gives large blocks back to the kernel, which must then fault in and clear every tensor of every pass.
 

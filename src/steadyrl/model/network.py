@@ -12,6 +12,7 @@ from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.pictures import Picture
 from steadyrl.model import products
 from steadyrl.model.attention import Layout, at_least_float32
+from steadyrl.model.host import keep_freed_memory
 from steadyrl.model.recompute import without_cheap_activations
 from steadyrl.model.tower import Tower, language_model
 
@@ -48,13 +49,17 @@ class Network:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
+        if self.device.type == "cpu":
+            keep_freed_memory()
         with torch.no_grad(), self.autocast(), products.for_decoding(self.model, self.compute_dtype):
             yield
 
     @contextmanager
     def learning(self, keeps_activations: bool) -> Iterator[None]:
         """For passes over whole sequences, and their backward passes."""
-        sparing = without_cheap_activations() if keeps_activations and self.device.type == "cpu" else nullcontext()
+        if on_cpu := self.device.type == "cpu":
+            keep_freed_memory()
+        sparing = without_cheap_activations() if keeps_activations and on_cpu else nullcontext()
         with products.for_learning(self.model, self.compute_dtype), sparing:
             yield
 

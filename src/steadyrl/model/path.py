@@ -44,6 +44,7 @@ class Path(Protocol):
         """One row for each entry of `owners`, a position in `prompts`. A plain path takes a single prompt.
 
         `extended` gives the prompt that each begins with. If the last decoder had that one, it need not run again.
+        Without `extended`, nothing is kept for the next decoder.
         """
 
     def forget(self) -> None:

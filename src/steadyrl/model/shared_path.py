@@ -86,7 +86,8 @@ class SharedPath:
         beginnings = self._last.beginnings(extended) if self._last and extended else {}
         self.forget()
         cache, hidden = _prefill(self._network, prompts, beginnings)
-        self._last = _Prefilled({prompt: at for at, prompt in enumerate(prompts)}, dict(cache))
+        if extended is not None:
+            self._last = _Prefilled({prompt: at for at, prompt in enumerate(prompts)}, dict(cache))
         lengths = [len(prompt.ids) for prompt in prompts]
         shared = SharedCache(cache, lengths, [self._network.next_position(prompt) for prompt in prompts], owners)
         return SharedDecoder(self._network, self._graphs, shared, _rows(hidden, owners))

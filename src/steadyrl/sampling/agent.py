@@ -68,7 +68,7 @@ class Agent:
         for slot, seen in self._pool.call({slot: one.game.reset for slot, one in enumerate(wave)}).items():
             wave[slot].game.begin(seen)
         while sharers := self._next_prompts(wave, limit):
-            requests = [_request(prompt, [wave[slot] for slot in slots]) for prompt, slots in sharers.items()]
+            requests = [self._request(prompt, [wave[slot] for slot in slots]) for prompt, slots in sharers.items()]
             steps = {}
             for slots, turns in zip(sharers.values(), sampler.sample(requests, settings), strict=True):
                 for slot, turn in zip(slots, turns, strict=True):
@@ -81,6 +81,11 @@ class Agent:
             whole = (slot for slot, one in enumerate(wave) if one.game.ending != "env_failed")
             for slot, seen in self._pool.call(dict.fromkeys(whole, Finish())).items():
                 wave[slot].game.finish(seen)
+
+    def _request(self, prompt: Prompt, sharers: Sequence[_Running]) -> Request:
+        seeds = tuple(derive_seed(one.seat.seed, len(one.turns)) for one in sharers)
+        before = next((turn.prompt for turn in sharers[0].turns[-1:] if continues(turn, prompt)), None)
+        return Request(prompt, seeds, self._style.transcript, before)
 
     def _next_prompts(self, wave: list[_Running], limit: int | None) -> dict[Prompt, list[int]]:
         """The episodes that go on, by the prompt that they share."""
@@ -123,11 +128,6 @@ class Agent:
                 f"The environment reports the milestone {game.misspelt[0]!r}, which {game.task.place} does not have."
             )
             self._notify(Finding("unknown-milestone", "warning", message, f"Did you mean {game.misspelt[1]!r}?"))
-
-
-def _request(prompt: Prompt, sharers: Sequence[_Running]) -> Request:
-    before = next((turn.prompt for turn in sharers[0].turns[-1:] if continues(turn, prompt)), None)
-    return Request(prompt, tuple(derive_seed(one.seat.seed, len(one.turns)) for one in sharers), before)
 
 
 def _advice(failure: Lost | None) -> str | None:

@@ -45,12 +45,13 @@ class LocalSampler:
         longest = max(len(request.prompt.ids) for request in requests)
         estimate = self._estimator.sampling_rows(longest, len(rows) // len(requests), settings.max_new_tokens)
         extended = {request.prompt: request.extends for request in requests if request.extends}
+        in_transcripts = any(request.in_transcript for request in requests)
         turns: list[Turn] = []
 
         def finish(size: int) -> None:
             with self._policy.network.decoding():
                 for batch in self._batches(rows[len(turns) :], size):
-                    turns.extend(self._generate(batch, extended, settings))
+                    turns.extend(self._generate(batch, extended if in_transcripts else None, settings))
 
         self._limit.run(finish, len(rows), estimate)
         ordered = iter(turns)
@@ -67,12 +68,12 @@ class LocalSampler:
             start = end
 
     def _generate(
-        self, batch: list[tuple[Prompt, int]], extended: Mapping[Prompt, Prompt], settings: Sampling
+        self, batch: list[tuple[Prompt, int]], extended: Mapping[Prompt, Prompt] | None, settings: Sampling
     ) -> list[Turn]:
         network, device = self._policy.network, self._policy.network.device
         prompts = {prompt: None for prompt, _ in batch}
         position = {prompt: index for index, prompt in enumerate(prompts)}
-        extended = {prompt: extended[prompt] for prompt in prompts if prompt in extended}
+        extended = extended and {prompt: extended[prompt] for prompt in prompts if prompt in extended}
         decoder = self._policy.path.decoder(list(prompts), [position[prompt] for prompt, _ in batch], extended)
         drawer = Drawer([seed for _, seed in batch], settings)
         followers = self._grammar.follow(len(batch)) if self._grammar else None

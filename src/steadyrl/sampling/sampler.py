@@ -13,7 +13,9 @@ from steadyrl.model.policy import Policy
 class Request:
     prompt: Prompt
     seeds: tuple[int, ...]  # one for each reply; the replies depend on these, and on no other request
-    extends: Prompt | None = None  # one that this begins with, from the call just before; a sampler may reuse its work
+    # Hints, with which a sampler may reuse its work on a transcript.
+    in_transcript: bool = False
+    extends: Prompt | None = None  # a prompt of the call just before, with which this one begins
 
 
 class Sampler(Protocol):

@@ -54,7 +54,7 @@ class _Run:
         }
         self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total
         self._spare_bytes = max(0, setting.device_bytes - self.held["weights"] - 4 * self._gradient_bytes) // 2
-        self._rollouts = math.ceil(recipe.batch.prompts_per_step * recipe.batch.group_size / devices)
+        self._rollouts = -(-recipe.batch.prompts_per_step * recipe.batch.group_size // devices)
         self._group = recipe.batch.group_size if recipe.memory.share_prefix else 1
         self._row_tokens = recipe.sampling.max_new_tokens + setting.prompt_tokens // self._group
 

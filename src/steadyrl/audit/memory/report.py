@@ -21,6 +21,7 @@ ASSUMED_PROMPT_TOKENS = 512
 ASSUMED_IMAGE_TOKENS = 1024
 CHARACTERS_PER_TOKEN, TEMPLATE_TOKENS = 4, 30
 TRIED_DEVICES = (2, 4, 8, 16, 32, 64, 128, 256)
+MAX_BYTES = 10**15
 USABLE_SHARE = 0.9  # of a device, for advice to count as fitting
 
 
@@ -32,7 +33,7 @@ class Hardware:
 
 def with_memory(worked: Worked, given: Hardware) -> Explanation:
     explanation, sheet = worked.explanation, worked.sheet
-    if not explanation.ok or (recipe := recipe_of(sheet)) is None:
+    if not explanation.ok or (recipe := recipe_of(sheet)) is None or recipe.run.trainer == "trl":
         return explanation
     recipe = recipe.changed(
         run={"devices": sheet.value(DEVICES) or recipe.run.devices},
@@ -49,7 +50,8 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
     kind, device_bytes, device = _device(recipe, given)
     prompt_tokens, source = _prompt_tokens(recipe, worked, config)
     setting = Setting(Shape.read(text_part(config).get), Weights.count(config), kind, device_bytes, prompt_tokens)
-    parts = estimate(recipe, setting)
+    if sum((parts := estimate(recipe, setting)).values()) > MAX_BYTES:
+        return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, "over a petabyte", ())))
     arithmetic = " + ".join(f"{size / 1e9:.1f} {name}" for name, size in parts.items())
     basis = f"an estimate for {device} and prompts of {prompt_tokens:,} tokens ({source})"
     figure = Figure(MEMORY, gb := round(sum(parts.values()) / 1e9, 1), f"{arithmetic}; {basis}", ())
@@ -64,15 +66,16 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
 
 def _device(recipe: Recipe, given: Hardware) -> tuple[str, int, str]:
     """Under `auto`, a recipe that looks made for a GPU is judged for one, wherever it is checked."""
+    # MPS uses the host's memory, and float32.
     signs = (given.device_memory_gb, recipe.model.dtype == "bfloat16", recipe.vllm, Path("/dev/nvidiactl").exists())
-    on_cpu = recipe.model.device == "cpu" or (recipe.model.device == "auto" and not any(signs))
+    on_cpu = recipe.model.device in ("cpu", "mps") or (recipe.model.device == "auto" and not any(signs))
     kind, noun = ("cpu", "CPU process") if on_cpu else ("accelerator", "GPU")
     if given.device_memory_gb:
         gb, source = given.device_memory_gb, ""
     elif on_cpu:
         gb, source = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9 / recipe.run.devices, " (here)"
     else:
-        gb, source = ASSUMED_GPU_GB, " (or give --device-memory)"
+        gb, source = ASSUMED_GPU_GB, " (assumed)"
     return kind, int(gb * 1e9), f"a {noun} with {gb:.3g} GB{source}"
 
 
