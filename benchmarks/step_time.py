@@ -83,8 +83,9 @@ def compare(trial: Trial, micro_batches: Sequence[int], tries_continuous: bool) 
     print(f"  `steadyrl check` estimates {estimated_gb(trial)} GB")
     if peers:
         speed = fastest().step_seconds / fmean(result.step_seconds for result in ours)
-        memory = max(result.peak_gb for result in ours) / fastest().peak_gb
-        print(f"  steadyrl's mean is {speed:.1f}x as fast as {label(fastest().trial)}, in {memory:.0%} of its memory")
+        memory = max(result.peak_gb for result in ours) / min(result.peak_gb for result in peers)
+        print(f"  steadyrl's mean is {speed:.1f}x as fast as {label(fastest().trial)}")
+        print(f"  its peak memory is {memory:.0%} of TRL's least")
     return bool(peers)
 
 
