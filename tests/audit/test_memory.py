@@ -94,4 +94,5 @@ def test_a_file_that_is_no_models_config_is_refused(content):
 
 @pytest.mark.parametrize("key", ["model.lora.rank", "data.max_prompt_tokens", "sampling.max_new_tokens"])
 def test_an_absurd_size_has_no_estimate(key):
-    assert checked(f"{key}={10**400}").plan["memory_gb"] is None
+    assert checked(f"{key}={10**17}").plan["memory_gb"] is None
+    assert [finding.rule for finding in checked(f"{key}={10**400}").findings] == ["invalid-value"]

@@ -58,7 +58,8 @@ def _no_secrets(args: dict[str, Any]) -> dict[str, Any]:
 
 _NUMBER = BeforeValidator(_number)
 
-Count = Annotated[int, Field(ge=1), _NUMBER]
+MAX_COUNT = 10**18  # far beyond any use, and within what floats and tensors hold
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT), _NUMBER]
 Whole = Annotated[int, Field(ge=0), _NUMBER]
 Real = Annotated[float, _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]

@@ -32,5 +32,5 @@ def _candidates(model: Model, folders: Iterable[str]) -> Iterator[Path]:
 def read_config(path: Path) -> dict[str, Any]:
     config = parse_document(read_text(Disk(), str(path)), str(path)).value
     if not (isinstance(config, dict) and (shape := Shape.read(text_part(config).get)).width and shape.vocabulary):
-        raise InputError(f"{path} lacks hidden_size or vocab_size. Give the model's own config.json.")
+        raise InputError(f"{path} lacks hidden_size or vocab_size as a whole number. Give the model's own config.json.")
     return config
