@@ -27,7 +27,17 @@ def keep_freed_memory() -> None:
     This holds for the rest of the process, and is left out if the user has tuned the allocator.
     """
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        libc = ctypes.CDLL(None)
+    if (libc := _glibc()) and not is_tuned:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what other threads allocated in their own arenas, where this thread never reuses it."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -14,6 +14,7 @@ from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Model, Recipe
 from steadyrl.core.seeds import derive_seed
 from steadyrl.model.card import ModelCard, auto_class, hub_arguments, loading
+from steadyrl.model.host import release_freed_memory
 from steadyrl.model.network import Network
 from steadyrl.model.policy import Policy
 from steadyrl.model.probe import choose_path
@@ -70,6 +71,7 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
             dtype = master_dtype if weight.requires_grad else weight.dtype
             weight.data = weight.data.to(device, dtype, copy=True)
         model.to(device)
+    release_freed_memory()  # transformers read the first copy in threads
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
     if recipe.memory.gradient_checkpointing:
         checkpoint_layers(model)
