@@ -34,10 +34,10 @@ def plot(by_size: dict[str, Curves], path: Path) -> None:
     figure = Figure(figsize=(9, 2.6), layout="constrained")
     panels = figure.subplots(1, len(by_size), sharey=True)
     for panel, (size, curves) in zip(panels, by_size.items(), strict=True):
-        ticks = [BASE[size] * factor for factor in FACTORS]
         for (name, curve), style in zip(curves.items(), ("k--", "o-", "s-"), strict=True):
-            panel.plot(ticks, curve, style, label=name, markersize=4)
-        panel.set(xlabel=TITLES[size], xticks=ticks)
+            panel.plot(FACTORS, curve, style, label=name, markersize=4)
+        panel.set_xticks(FACTORS, [f"{factor}x" for factor in FACTORS])
+        panel.set_xlabel(f"{TITLES[size]}, from {BASE[size]:,}")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="Multiple of the first point", ylim=(0, None))
     panels[-1].legend(frameon=False)

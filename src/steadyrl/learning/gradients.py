@@ -59,7 +59,10 @@ class Passes:
         Before a step's first update the old policy is the policy, and `old` is None.
         """
         work = partial(self._backward, rows, old, reference)
-        return self._within(self._update_limit, work, rows, self._keeps_activations)
+        try:
+            return self._within(self._update_limit, work, rows, self._keeps_activations)
+        finally:
+            self._policy.network.replay.clear()  # the weights are about to change
 
     def _within(self, limit: BatchLimit, work: Callable[[int], T], rows: Sequence[Row], keeps_activations: bool) -> T:
         self._policy.path.forget()  # it takes room, and the weights are about to change

@@ -78,6 +78,10 @@ class Estimator:
             prompt_tokens = prompt_tokens * len({chain.prompt for chain in chains}) // len(chains)
         return max(1, tokens // (prompt_tokens + max(len(chain.tail) + 1 for chain in chains)))
 
+    def replay_tokens(self) -> int:
+        """The MLP products of this many take about the room of a learning pass, which is free while sampling."""
+        return 2 * self._shape.tokens_per_pass(self._spare_bytes, self._value_bytes, True, self._kind)
+
     def sampling_rows(self, prompt_tokens: int, rows_per_prompt: int, new_tokens: int) -> int:
         tokens = new_tokens + prompt_tokens // (rows_per_prompt if self._shares_prefix else 1)
         return self._shape.sampling_rows(self._spare_bytes, tokens, self._value_bytes, self._kind)

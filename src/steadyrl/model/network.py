@@ -14,6 +14,7 @@ from steadyrl.model import products
 from steadyrl.model.attention import Layout, at_least_float32
 from steadyrl.model.host import keep_freed_memory
 from steadyrl.model.recompute import without_cheap_activations
+from steadyrl.model.replay import Replay
 from steadyrl.model.tower import Tower, language_model
 
 EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
@@ -29,6 +30,7 @@ class Network:
         self.layers: nn.Module = language_model(model) if tower else model.base_model
         if self.layers is model:  # some text models keep the prefix of their multimodal parent
             self.layers = getattr(model, "model", model)
+        self.replay = Replay(self.layers, compute_dtype)
         # A trained weight also has a gradient, two moments and perhaps a reference or a bfloat16 copy.
         self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.

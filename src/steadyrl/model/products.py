@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 MIN_WEIGHT_VALUES = 2**16  # below this the call costs more than the product
 MAX_THIN_ROWS = 128  # above this, packing the weight in advance gains nothing
+_SPOT_TOLERANCE = 1e-3  # of a column's largest value; rounding gives about 1e-5
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # called in this order, on one input
 
 
@@ -22,22 +23,25 @@ def available() -> bool:
 
 @contextmanager
 def for_learning(model: PreTrainedModel, compute_dtype: torch.dtype) -> Iterator[None]:
-    """Gradients are made first and added to in place, with no temporary of a weight's size."""
-    layers, embedding = _linear_layers(model, compute_dtype), model.get_input_embeddings()
+    """Gradients are added to in place, with no temporary of a weight's size."""
+    layers, embedding = linear_layers(model, compute_dtype), model.get_input_embeddings()
     with _replaced({layer: partial(_general, layer) for layer in layers}), ExitStack() as undone:
-        if layers and torch.is_grad_enabled():
-            for weight in model.parameters():
-                if weight.requires_grad and weight.grad is None:
-                    weight.grad = torch.zeros_like(weight)
-            if type(embedding) is nn.Embedding and not embedding.sparse:
-                embedding.sparse = True
-                undone.callback(setattr, embedding, "sparse", False)
+        if layers and torch.is_grad_enabled() and type(embedding) is nn.Embedding and not embedding.sparse:
+            if embedding.weight.requires_grad and embedding.weight.grad is None:
+                embedding.weight.grad = torch.zeros_like(embedding.weight)  # dense, for the sparse ones to be added to
+            embedding.sparse = True
+            undone.callback(setattr, embedding, "sparse", False)
         yield
+
+
+def with_known_outputs(known: Mapping[nn.Linear, Callable[[], Tensor]]) -> AbstractContextManager[None]:
+    """Each layer returns what it is given, [rows, outputs], if that passes a spot check against its input."""
+    return _replaced({layer: partial(_replayed, layer, outputs) for layer, outputs in known.items()})
 
 
 def for_decoding(model: nn.Module, compute_dtype: torch.dtype) -> AbstractContextManager[None]:
     """A product of few rows would repack the whole weight each time, so it is packed once. It must not change."""
-    layers = set(_linear_layers(model, compute_dtype))
+    layers = set(linear_layers(model, compute_dtype))
     families: list[list[Any]] = [
         [getattr(parent, name, None) for name in names]
         for parent in (model.modules() if layers else ())
@@ -50,7 +54,7 @@ def for_decoding(model: nn.Module, compute_dtype: torch.dtype) -> AbstractContex
     return _replaced(forwards)
 
 
-def _linear_layers(model: nn.Module, compute_dtype: torch.dtype) -> list[Any]:
+def linear_layers(model: nn.Module, compute_dtype: torch.dtype) -> list[Any]:
     return [
         layer
         for layer in (model.modules() if compute_dtype == torch.float32 and available() else ())
@@ -60,6 +64,7 @@ def _linear_layers(model: nn.Module, compute_dtype: torch.dtype) -> list[Any]:
 
 @contextmanager
 def _replaced(forwards: Mapping[nn.Linear, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    before = {layer: vars(layer)["forward"] for layer in forwards if "forward" in vars(layer)}
     try:
         for layer, forward in forwards.items():
             vars(layer)["forward"] = forward
@@ -67,6 +72,8 @@ def _replaced(forwards: Mapping[nn.Linear, Callable[[Tensor], Tensor]]) -> Itera
     finally:
         for layer in forwards:
             vars(layer).pop("forward", None)
+        for layer, forward in before.items():
+            vars(layer)["forward"] = forward
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -75,25 +82,41 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return outputs
 
 
-def _general(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    linear: Callable[..., Tensor] = _Linear.apply if inputs.numel() else nn.functional.linear
-    return linear(inputs, layer.weight, layer.bias)
+def _general(layer: nn.Linear, inputs: Tensor, known: Tensor | None = None) -> Tensor:
+    if not inputs.numel():
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, known)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+def _replayed(layer: nn.Linear, known: Callable[[], Tensor], inputs: Tensor) -> Tensor:
+    """One column of the product is computed. It differs if the rows, their order or the weights do."""
+    with torch.no_grad():
+        outputs, column = known(), inputs.reshape(-1, layer.in_features) @ layer.weight[0]
+        if layer.bias is not None:
+            column += layer.bias[0]
+        tolerance = _SPOT_TOLERANCE * column.abs().max()
+        agrees = len(outputs) == len(column) and (outputs[:, 0] - column).abs().max() <= tolerance
+    return _general(layer, inputs, outputs.view(*inputs.shape[:-1], -1) if agrees else None)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        ctx.total = weight.grad
-        return product(inputs, weight, bias).detach()  # not a view, which a caller could not change in place
+        ctx.parameter = weight
+        outputs = product(inputs, weight, bias) if known is None else known
+        return outputs.detach()  # not a view, which a caller could not change in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (of_inputs, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (inputs, weight), (of_inputs, of_weight, of_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
-        if of_weight:
-            ctx.total.addmm_(rows.T, inputs.reshape(len(rows), -1))
-        return product(gradient, weight.T) if of_inputs else None, None, rows.sum(dim=0) if of_bias else None
+        if of_weight and ctx.parameter.grad is None:  # only now, in the room that later layers' activations have left
+            ctx.parameter.grad = rows.T @ inputs.reshape(len(rows), -1)
+        elif of_weight:
+            ctx.parameter.grad.addmm_(rows.T, inputs.reshape(len(rows), -1))
+        return product(gradient, weight.T) if of_inputs else None, None, rows.sum(dim=0) if of_bias else None, None
 
 
 class _Packed:

@@ -18,6 +18,7 @@ from steadyrl.model.network import Network
 from steadyrl.model.packing import Computed, Packing
 from steadyrl.model.path import Pass
 from steadyrl.model.shared_cache import SharedCache
+from steadyrl.model.tape import Tape
 
 
 class SharedPath:
@@ -53,7 +54,8 @@ class SharedPath:
         row = Packing(self._network)
         prompts = row.add_prompts([bundle[0].prompt for bundle in bundles], {})
         wanted = [at for bundle, prompt in zip(bundles, prompts, strict=True) for at in row.add_tails(bundle, prompt)]
-        return Pass([at for bundle in bundles for chain in bundle for at in chain.turns], _rows(row.run()[0], wanted))
+        states, _ = row.run(is_last=True)
+        return Pass([at for bundle in bundles for chain in bundle for at in chain.turns], _rows(states, wanted))
 
     def _split_bundle(self, bundle: list[Chain], chains_per_pass: int) -> Iterator[Pass]:
         """Run the prompt alone, collect each pass's gradient at its keys and values, and send the sum back once."""
@@ -77,6 +79,7 @@ class SharedPath:
 
         parts = math.ceil(len(bundle) / chains_per_pass)
         yield from (run(bundle[offset::parts]) for offset in range(parts))
+        self._network.replay.use_up(bundle[0].prompt)
         if reached := [(tensor, leaf.grad.to(tensor.dtype)) for tensor, leaf in cuts if leaf.grad is not None]:
             torch.autograd.backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached])
 
@@ -85,19 +88,21 @@ class SharedPath:
     ) -> "SharedDecoder":
         beginnings = self._last.beginnings(extended) if self._last and extended else {}
         self.forget()
-        cache, hidden = _prefill(self._network, prompts, beginnings)
+        # The learner runs a transcript as one sequence, which no one batch has seen.
+        tape = self._network.replay.new_tape([prompts[owner] for owner in owners] if extended is None else [])
+        cache, hidden = _prefill(self._network, prompts, beginnings, tape)
         if extended is not None:
             self._last = _Prefilled({prompt: at for at, prompt in enumerate(prompts)}, dict(cache))
         lengths = [len(prompt.ids) for prompt in prompts]
         shared = SharedCache(cache, lengths, [self._network.next_position(prompt) for prompt in prompts], owners)
-        return SharedDecoder(self._network, self._graphs, shared, _rows(hidden, owners))
+        return SharedDecoder(self._network, self._graphs, shared, _rows(hidden, owners), tape)
 
     def forget(self) -> None:
         self._last = None
 
 
 def _prefill(
-    network: Network, prompts: Sequence[Prompt], beginnings: Mapping[Prompt, Computed]
+    network: Network, prompts: Sequence[Prompt], beginnings: Mapping[Prompt, Computed], tape: Tape | None
 ) -> tuple[KeysAndValues, Tensor]:
     """Keys and values padded on the left, and each prompt's last state."""
     longest = max(len(prompt.ids) for prompt in prompts)
@@ -106,7 +111,9 @@ def _prefill(
     last_states = []
     for first in range(0, len(prompts), prompts_per_pass):
         row = Packing(network)
-        segments = row.add_prompts(prompts[first : first + prompts_per_pass], beginnings)
+        segments = row.add_prompts(part := prompts[first : first + prompts_per_pass], beginnings)
+        if tape:
+            tape.prefill(len(row), dict(zip(part, map(row.places, segments), strict=True)))
         states, recorded = row.run(record=segments)
         last_states.append(_rows(states, list(map(row.last_place, segments))))
         for at, segment in enumerate(segments, first):
@@ -133,15 +140,22 @@ class _Prefilled:
 
 
 class SharedDecoder:
-    def __init__(self, network: Network, graphs: Graphs, cache: SharedCache, hidden: Tensor) -> None:
+    def __init__(
+        self, network: Network, graphs: Graphs, cache: SharedCache, hidden: Tensor, tape: Tape | None = None
+    ) -> None:
+        self._tape = tape
         self._network, self._graphs, self._cache, self.hidden = network, graphs, cache, hidden
         self._captured: dict[tuple[int, int], Step] = {}  # by shape; only the latest is kept
 
     def keep(self, rows: Sequence[int]) -> None:
         self._cache.keep(rows)
         self._captured = {}
+        if self._tape:
+            self._tape.keep(rows)
 
     def advance(self, tokens: Tensor) -> None:
+        if self._tape:
+            self._tape.advance(tokens)
         shape = self._cache.make_room(steady_shapes=self._graphs.enabled)
         if shape not in self._captured:
             self._captured = {shape: self._graphs.capture(partial(_decode, self._network, self._cache), tokens)}

@@ -19,9 +19,10 @@ from steadyrl.core.results import RunResult
 from steadyrl.learning.learner import Counters, Learner
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import restore_weights
+from steadyrl.training.collection import Collected
 from steadyrl.training.launch import Engine
 from steadyrl.training.setup import Setup
-from steadyrl.training.trainer import OPTIMIZER_FOLDER, Trainer
+from steadyrl.training.trainer import OPTIMIZER_FOLDER, BaseTrainer, Trainer
 
 
 def train_as_a_team(recipe: Recipe, lead: Callable[[Engine], RunResult], notify: Notify) -> RunResult:
@@ -61,6 +62,10 @@ class TeamTrainer(Trainer):
         super().__init__(setup, worker.policy, notify, worker.updater)
         self.learner = Learner(self._leader, setup.recipe, setup.plan, notify)
         self._sampler = setup.servers or self._leader
+
+    def collect(self) -> Collected:
+        """No products are kept, since a rollout may be learned from on another rank than sampled it."""
+        return BaseTrainer.collect(self)
 
     @property
     def can_save(self) -> bool:

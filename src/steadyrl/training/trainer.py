@@ -19,6 +19,7 @@ from steadyrl.learning.advantages import Rollout, estimate_advantages
 from steadyrl.learning.gradients import Passes
 from steadyrl.learning.learner import Counters, Learned, Learner
 from steadyrl.learning.updater import LocalUpdater
+from steadyrl.model.memory import Estimator
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import restore_weights
 from steadyrl.sampling.sampler import Sampler
@@ -119,6 +120,14 @@ class Trainer(BaseTrainer):
         super().__init__(setup, policy, notify)
         self.updater = updater or LocalUpdater(policy, setup.recipe, Passes(policy, setup.recipe, notify))
         self.learner = Learner(self.updater, setup.recipe, setup.plan, notify)
+
+    def collect(self) -> Collected:
+        network, memory = self.policy.network, self.setup.recipe.memory
+        # Only a first update can use the sampler's products, and whoever sets a memory size has none to spare.
+        is_roomy = memory.update_micro_batch == memory.sampling_batch == "auto" and not memory.gradient_checkpointing
+        replays = is_roomy and self.setup.plan.updates_per_step == 1
+        with network.replay.recording(Estimator(network, shares_prefix=True).replay_tokens() if replays else 0):
+            return super().collect()
 
     def run(self, steps: Steps) -> None:
         while self.steps_done < self.setup.plan.steps:
