@@ -5,7 +5,7 @@ data:
   eval: lookup/held_out.jsonl
   system_prompt: Answer in one short sentence.
 rewards: [lookup/reward.py:right_number]
-algorithm: {preset: grpo, clip_low: 0.2, clip_high: 0.28}
+algorithm: {preset: grpo}
 batch: {prompts_per_step: 4, group_size: 8}
 sampling: {max_new_tokens: 12, temperature: 1.0}
 optimizer: {lr: 1.0e-5, schedule: linear, final_lr_share: 0.2}
