@@ -1,4 +1,4 @@
-"""Run folders exactly as released versions wrote them, each beside its tiny model and its tasks."""
+"""Run folders as released versions wrote them, with their paths made relative, each beside its model and tasks."""
 
 import json
 import shutil
