@@ -25,6 +25,8 @@ class Trial:
     micro_batch: int = 0  # TRL's; steadyrl keeps its defaults
     continuous_batching: bool = False
     sizes: dict[str, int] = field(default_factory=dict)  # for the growth workload
+    source: str = ""  # a folder that holds another version of steadyrl
+    overrides: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -70,7 +72,9 @@ def run_steadyrl(trial: Trial, measured: Measured, output: str) -> None:
     else:
         rows = workloads.rows(trial.workload, trial.steps)
     run = {"steps": trial.steps, "output": output}
-    steadyrl.train(**sections(trial, rows), rewards=[measured.reward], run=run, callbacks=[Timer()])
+    steadyrl.train(
+        None, trial.overrides, **sections(trial, rows), rewards=[measured.reward], run=run, callbacks=[Timer()]
+    )
 
 
 def sections(trial: Trial, rows: Any) -> dict[str, Any]:
@@ -124,13 +128,15 @@ def _vision_model(name: str) -> tuple[Any, Any]:
     from transformers import AutoModelForImageTextToText
 
     from steadyrl.core.recipe import Model, Vision
-    from steadyrl.model.card import read_card
+    from steadyrl.model.info import read_model_info
     from steadyrl.model.tower import tower_weights
 
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     for weight in tower_weights(model):
         weight.requires_grad_(False)
-    processor = read_card(Model(name=name, vision=Vision(max_pixels=workloads.IMAGE_EDGE_PIXELS**2))).images.processor
+    processor = read_model_info(
+        Model(name=name, vision=Vision(max_pixels=workloads.IMAGE_EDGE_PIXELS**2))
+    ).images.processor
     processor.tokenizer.padding_side = "left"
     return model, processor
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from steadyrl.core.shape import Shape, Weights, text_part
-from steadyrl.model import products
+from steadyrl.model.cpu import onednn_linear
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def flop_per_second(device: str, dtype: str) -> float:
     side = 2048 if device == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     kinds: list[Callable[..., torch.Tensor]] = [torch.mm]
-    if (device, dtype) == ("cpu", "float32") and products.available():
-        kinds.append(products.product)
+    if (device, dtype) == ("cpu", "float32") and onednn_linear.available():
+        kinds.append(onednn_linear.product)
 
     def seconds(multiply: Callable[..., torch.Tensor]) -> float:
         started = time.perf_counter()

@@ -44,7 +44,8 @@ def measure(trial: Trial) -> Result | None:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "measured.json"
         command = [sys.executable, "-m", "benchmarks.contenders", json.dumps(asdict(trial)), str(output)]
-        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+        environment = os.environ | ({"PYTHONPATH": trial.source} if trial.source else {})
+        finished = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if finished.returncode:
             reason = (finished.stderr.strip().splitlines() or [f"exit code {finished.returncode}"])[-1]
             print(f"  {label(trial):<40} failed: {reason}", flush=True)

@@ -8,9 +8,7 @@ import torch
 
 import steadyrl
 from steadyrl.core.episodes import Prompt
-from steadyrl.core.recipe import Sampling
-from steadyrl.sampling.local import LocalSampler
-from steadyrl.sampling.sampler import Request
+from tests.support.engines import generate, group, local_engine
 from tests.support.runs import largest_difference, metrics, read_lines
 from tests.support.tiny import SHARED_FAMILIES, Recorder, make_policy, make_recipe, model_folder, train
 
@@ -38,7 +36,7 @@ def test_decoding_is_replayed_as_a_graph_unless_the_trial_fails(fault, monkeypat
     if fault:
         policy.network.model.model.norm.register_forward_hook(meddle)
     replays.clear()
-    LocalSampler(policy, (), "auto", print).sample([Request(Prompt("", (5, 6)), (0, 1))], Sampling(max_new_tokens=20))
+    generate(local_engine(policy), group(Prompt("", (5, 6)), 2, max_new_tokens=20))
     assert len(replays) == {None: 20, "waits for the device": 0, "reads the host": 1}[fault]
 
 

@@ -2,27 +2,21 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
-from datetime import datetime
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from steadyrl.bridges.derived_config import derive_arguments, refuse_inexpressible
-from steadyrl.bridges.engine import TrlEngine
-from steadyrl.bridges.versions import require_trl
+from steadyrl.backends.trl.derived_config import derive_arguments, refuse_inexpressible
+from steadyrl.backends.trl.versions import require_trl
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.findings import Finding
 from steadyrl.core.launcher import launched
 from steadyrl.core.recipe import Recipe
-from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import Evaluation, RunResult, Verification
 from steadyrl.core.run_folder import RunFolder
-from steadyrl.training.arguments import Job, RecipeSource, make_job
+from steadyrl.training.arguments import RecipeSource, make_job
 from steadyrl.training.callbacks import Callback, Callbacks
 from steadyrl.training.display import Display, Printer
-from steadyrl.training.launch import Engine, launch
+from steadyrl.training.launch import Launch, launch
 from steadyrl.training.setup import prepare
 
 
@@ -47,8 +41,10 @@ def train(
     `trl_config`, which is a GRPOConfig of your own, or a dict or YAML file of its arguments. `devices` starts that
     many ranks on this machine. Under torchrun every rank calls this and gets the result, and rank 0 has the callbacks.
     """
-    if trl_config is not None and (trainer := trainer or "trl").lower() != "trl":
-        raise InputError(f"A GRPOConfig is given, but the trainer is {trainer}. Remove one of them.")
+    if trl_config is not None:
+        trainer = trainer or "trl"
+        if trainer.lower() != "trl":
+            raise InputError(f"A GRPOConfig is given, but the trainer is {trainer}. Remove one of them.")
     place = launched()
     flags = {"run.trainer": trainer, "run.devices": place.size if place else devices}
     chosen = [f"{key}={value}" for key, value in flags.items() if value is not None]
@@ -56,22 +52,9 @@ def train(
     if place and devices not in (None, place.size):
         raise InputError(f"--devices is {devices}, and the launcher has started {place.size}. Remove --devices.")
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
-
-    def lead(job: Job, engine: Engine) -> RunResult:
-        folder = RunFolder(_output(job, resume))
-        return launch(job.recipe, engine, job.objects, listeners, folder, job.file, resume, allow_changes)
-
     result = None
     try:
-        if job.recipe.run.devices > 1:
-            from steadyrl.training.team_trainer import train_as_a_team
-
-            result = train_as_a_team(job.recipe, partial(lead, job), listeners.notify)
-        elif job.recipe.run.trainer == "trl":
-            bridge = TrlEngine(job.recipe, trl_config)
-            result = lead(replace(job, recipe=bridge.recipe), bridge)
-        else:
-            result = lead(job, Engine())
+        result = launch(Launch(job, listeners, resume, allow_changes, trl_config))
     finally:
         if not (place and place.rank):
             listeners.tell(lambda callback: callback.on_end(result))
@@ -92,13 +75,12 @@ def evaluate(
     if job.recipe.data.eval is None:
         listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
     with prepare(_for_evaluation(job.recipe, weights), job.objects, listeners, trains=False) as setup:
-        from steadyrl.model.loading import load_policy
+        from steadyrl.backends.probe import load_policy
         from steadyrl.training.evaluation import evaluate_policy
 
-        policy = load_policy(setup.recipe, setup.card, listeners.notify)
-        sampler = setup.make_sampler(policy, listeners.notify)
-        sampler.sync(policy)
-        evaluation = evaluate_policy(setup, sampler, setup.tasks, step=None)[0]
+        policy = load_policy(setup.recipe, setup.info, listeners.notify)
+        engine = setup.backend_config(listeners.notify).make_engine(policy)
+        evaluation, _ = evaluate_policy(setup, engine, setup.tasks, step=None)
     if evaluation.outcomes.keys() == {"env_failed"}:
         raise RunError("The environment failed in every episode, so there is no score. Mend it.")
     return evaluation
@@ -121,30 +103,14 @@ def verify(
         refuse_inexpressible(job.recipe)
     listeners = Callbacks([] if quiet else [Printer(stderr=True)])
     with prepare(job.recipe, job.objects, listeners) as setup:
-        from steadyrl.training.verification import verify_setup
+        from steadyrl.experiments.verify import verify_setup
 
         if against is None:
             return verify_setup(setup, listeners.notify)
-        from steadyrl.bridges.parity import compare_with_trl
+        from steadyrl.experiments.trl_parity import compare_with_trl
 
         derive_arguments(setup.recipe, setup.plan)  # refuses sizes that TRL cannot have, before they are cut down
         return verify_setup(setup, listeners.notify, compare_with_trl)
-
-
-def _output(job: Job, resume: bool) -> Path:
-    output = job.recipe.run.output
-    if resume and job.file and job.file.name == "recipe.yaml":
-        # A run's own recipe means the folder that it lies in, wherever that has been moved or copied to.
-        own = RunFolder(job.file.absolute().parent)
-        if own.holds_a_run and output == load_recipe(job.file).run.output:
-            return own.path
-    if output is not None:
-        return Path(output)
-    if resume:
-        raise InputError("run.output is not set, so there is no telling which run to resume. Give its recipe.yaml.")
-    stem = f"{job.file.stem if job.file else 'run'}-{datetime.now():%Y%m%d-%H%M%S}"
-    paths = (Path.cwd() / "runs" / (stem + (f"-{copy}" if copy > 1 else "")) for copy in count(1))
-    return next(path for path in paths if not path.exists())
 
 
 def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> Recipe:

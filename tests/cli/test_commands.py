@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from steadyrl.cli.main import main
-from steadyrl.sampling.draw import Drawer
+from steadyrl.inference.token_sampler import TokenSampler
 from tests.support.tiny import model_folder
 
 
@@ -113,8 +113,8 @@ def test_eval_and_verify_print_for_people(steadyrl, project, monkeypatch):
     assert code == 0 and "pass@2" in out and "training tasks are used" in err
     assert steadyrl("verify", project)[0] == 0
 
-    draw = Drawer.draw
-    monkeypatch.setattr(Drawer, "draw", lambda self, logits: draw(self, logits * 2))
+    draw = TokenSampler.draw
+    monkeypatch.setattr(TokenSampler, "draw", lambda self, logits, rows: draw(self, logits * 2, rows))
     code, out, _ = steadyrl("verify", project)
     assert code == 1 and re.search("FAIL +sampler-learner-logprobs", out)
 

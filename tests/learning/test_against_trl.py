@@ -5,8 +5,8 @@ import torch
 
 from steadyrl.core.episodes import Episode, Group, Prompt, Turn
 from steadyrl.learning.advantages import estimate_advantages
-from steadyrl.learning.batch import make_batch
-from steadyrl.learning.gradients import Passes
+from steadyrl.learning.micro_batches import MicroBatchRunner
+from steadyrl.learning.samples import make_update
 from tests.support import reference
 from tests.support.tiny import EOS, make_policy, make_recipe, make_tokenizer, model_folder, stock_model
 
@@ -90,7 +90,7 @@ def test_gradients_equal_trls(case):
 
     trainer.model.zero_grad()
     trainer._compute_loss(trainer.model, batch).backward()
-    rows = make_batch(rollouts, range(8), recipe.algorithm, 30).rows
+    rows = make_update([one.samples(at) for at, one in enumerate(rollouts)], recipe.algorithm, 30).samples
     ref = ours["ref_per_token_logps"] if recipe.algorithm.kl_coef else None
-    Passes(policy, recipe, print).backward(rows, ours.get("old_per_token_logps"), ref)
+    MicroBatchRunner(policy, recipe, print).backward(rows, ours.get("old_per_token_logps"), ref)
     assert reference.distance(reference.gradient(policy.network.model), reference.gradient(trainer.model)) < 1e-4

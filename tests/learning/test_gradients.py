@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadyrl.core.algorithm import PRESETS
-from steadyrl.core.episodes import Episode
 from steadyrl.core.errors import RunError
-from steadyrl.learning.advantages import Rollout
-from steadyrl.learning.batch import make_batch
-from steadyrl.learning.gradients import Passes
+from steadyrl.learning.micro_batches import MicroBatchRunner
+from steadyrl.learning.samples import make_update
 from tests.support import reference
+from tests.support.samples import rollouts_of
 from tests.support.tiny import make_policy, make_recipe, model_folder, random_groups, stock_model
 
 ADVANTAGES = [1.2, -0.4, -0.9, 0.0, 0.7, -1.5, 0.3, 2.0]
@@ -43,19 +42,18 @@ def models(shared=True):
 
 
 def batch_of(turns, advantages, recipe):
-    rollouts = [Rollout(Episode((turn,), ""), advantage) for turn, advantage in zip(turns, advantages, strict=True)]
-    return make_batch(rollouts, range(len(rollouts)), recipe.algorithm, MAX_NEW_TOKENS)
+    return make_update(rollouts_of(turns, advantages), recipe.algorithm, MAX_NEW_TOKENS)
 
 
 def run(policy, recipe, turns, advantages=ADVANTAGES, old=None, ref=None, notify=print):
     def keyed(rows):
         return rows and {(index, 0): row.to(policy.network.device) for index, row in enumerate(rows)}
 
-    rows = batch_of(turns, advantages, recipe).rows
-    sums, _ = Passes(policy, recipe, notify).backward(
+    rows = batch_of(turns, advantages, recipe).samples
+    backward = MicroBatchRunner(policy, recipe, notify).backward(
         rows, keyed(old), keyed(ref if recipe.algorithm.kl_coef else None)
     )
-    return sums, reference.gradient(policy.network.model)
+    return backward.sums, reference.gradient(policy.network.model)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -103,15 +101,15 @@ def test_every_preset_and_option_gives_the_reference_gradient_under_any_split(
 def test_token_weights_for_lengths_one_and_three(averaging, expected):
     one, masked, three = random_groups(0)[0]
     batch = batch_of([one, masked, three], [1.0, None, -1.0], make_recipe(algorithm={"averaging": averaging}))
-    assert [row.token_weight for row in batch.rows] == pytest.approx(expected)
+    assert [row.token_weight for row in batch.samples] == pytest.approx(expected)
     assert batch.tokens == 4
 
 
 def test_a_row_without_signal_is_not_run_but_still_counts():
     turns = random_groups(0)[0]
     batch = batch_of(turns, [1.0, 0.0, -1.0], make_recipe(algorithm={"averaging": "token"}))
-    assert [(row.key[0], row.token_weight) for row in batch.rows] == [(0, 1 / 13), (2, 1 / 13)]
-    assert len(batch_of(turns, [1.0, 0.0, -1.0], make_recipe(algorithm={"kl_coef": 0.1})).rows) == 3
+    assert [(row.key[0], row.token_weight) for row in batch.samples] == [(0, 1 / 13), (2, 1 / 13)]
+    assert len(batch_of(turns, [1.0, 0.0, -1.0], make_recipe(algorithm={"kl_coef": 0.1})).samples) == 3
 
 
 def test_poisoned_padding_changes_nothing():

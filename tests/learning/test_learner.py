@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from steadyrl.core.episodes import Episode
 from steadyrl.core.errors import RunError
 from steadyrl.core.plan import make_plan
-from steadyrl.learning.advantages import Rollout
-from steadyrl.learning.gradients import Passes
 from steadyrl.learning.learner import Learner
+from steadyrl.learning.micro_batches import MicroBatchRunner
 from steadyrl.learning.optimizer import gradient_norm, learning_rate
+from steadyrl.learning.samples import SampleBatch
 from steadyrl.learning.updater import LocalUpdater
 from tests.support import reference
+from tests.support.samples import rollouts_of
 from tests.support.tiny import make_policy, make_recipe, model_folder, random_groups, stock_model
 
 TURNS = [turn for group in random_groups(5, sizes=(4, 4)) for turn in group]
@@ -20,15 +20,16 @@ def make_learner(notify=print, **sections):
     recipe = make_recipe(**sections)
     policy = make_policy(recipe)
     return (
-        Learner(LocalUpdater(policy, recipe, Passes(policy, recipe, notify)), recipe, make_plan(recipe, 1), notify),
+        Learner(
+            LocalUpdater(policy, recipe, MicroBatchRunner(policy, recipe, notify)), recipe, make_plan(recipe, 1), notify
+        ),
         policy,
         recipe,
     )
 
 
 def learn(learner, advantages=ADVANTAGES):
-    rollouts = [Rollout(Episode((turn,), ""), advantage) for turn, advantage in zip(TURNS, advantages, strict=True)]
-    return learner.learn(rollouts, TURNS[0])
+    return learner.learn(SampleBatch(rollouts_of(TURNS, advantages), TURNS[0]))
 
 
 def flat(tensors):

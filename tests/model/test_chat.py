@@ -2,14 +2,14 @@ import pytest
 
 from steadyrl.core.episodes import Task
 from steadyrl.core.errors import InputError
-from steadyrl.model.card import read_card
 from steadyrl.model.chat import Chat
+from steadyrl.model.info import read_model_info
 from tests.support.tiny import BOS, EOS, SECOND_EOS, SYMBOLS, TEMPLATE, make_recipe, model_folder
 
 
 def make_chat(template=TEMPLATE, stop_tokens=(), **data):
     recipe = make_recipe(model={"name": str(model_folder(template=template))}, data=data)
-    return Chat(read_card(recipe.model), recipe.data, stop_tokens)
+    return Chat(read_model_info(recipe.model), recipe.data, stop_tokens)
 
 
 def task(*pairs):

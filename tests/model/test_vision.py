@@ -1,27 +1,26 @@
 """Vision models against stock transformers in float64, on prompts with 0, 1 and 3 images."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 import steadyrl
-from steadyrl.core.episodes import Episode, Task
+from steadyrl.core.episodes import Task
 from steadyrl.core.errors import InputError
-from steadyrl.core.recipe import Sampling
-from steadyrl.learning.advantages import Rollout
-from steadyrl.learning.batch import make_batch
-from steadyrl.learning.gradients import Passes
-from steadyrl.model.card import read_card
+from steadyrl.learning.micro_batches import MicroBatchRunner
+from steadyrl.learning.samples import make_samples, make_update
 from steadyrl.model.chat import Chat
-from steadyrl.model.plain_path import PlainPath
+from steadyrl.model.info import read_model_info
+from steadyrl.model.merged_sequence import merge_turns
 from steadyrl.model.tower import Tower, tower_weights
-from steadyrl.sampling.local import LocalSampler
-from steadyrl.sampling.sampler import Request
 from steadyrl.tasks.agents.prompts import observation_message
-from steadyrl.tasks.images import to_picture
+from steadyrl.tasks.images import to_image_ref
 from tests.support import reference
+from tests.support.engines import generate, group, local_engine
 from tests.support.runs import largest_difference, metrics, read_lines, weights
+from tests.support.samples import passes, rollouts_of
 from tests.support.tiny import DEVICE, Recorder, make_policy, train
 from tests.support.vision import FAMILIES, Stock, picture, vision_folder, vision_recipe
 
@@ -34,18 +33,17 @@ ROWS = [
 
 def load(family, **sections):
     recipe = vision_recipe(family, **sections)
-    return recipe, Chat(read_card(recipe.model), recipe.data), make_policy(recipe)
+    return recipe, Chat(read_model_info(recipe.model), recipe.data), make_policy(recipe)
 
 
 def prompt_of(chat, *images):
     message = observation_message("look", len(images))
-    return chat.render(Task(0, "row 1", "", (message,), {}, tuple(map(to_picture, images))))
+    return chat.render(Task(0, "row 1", "", (message,), {}, tuple(map(to_image_ref, images))))
 
 
 def sample(policy, prompts, rows="auto", size=3):
-    requests = [Request(prompt, tuple(range(size * at, size * at + size))) for at, prompt in enumerate(prompts)]
-    groups = LocalSampler(policy, range(60), rows, print).sample(requests, Sampling(max_new_tokens=6, temperature=0.8))
-    return [turn for group in groups for turn in group]
+    groups = (group(prompt, size, at, max_new_tokens=6, temperature=0.8) for at, prompt in enumerate(prompts))
+    return generate(local_engine(policy, range(60), sampling_batch=rows), *groups)
 
 
 def three_prompts(chat):
@@ -57,7 +55,7 @@ def with_transcripts(chat, policy, turns):
     longer = [turns[0]]
     for number, turn in enumerate(turns[1:]):
         longer.append(turn)
-        for images in ((), (to_picture(picture(number, 16, 24)),))[:: random.Random(number).choice((1, -1))]:
+        for images in ((), (to_image_ref(picture(number, 16, 24)),))[:: random.Random(number).choice((1, -1))]:
             prompt = chat.extend(longer[-1], [observation_message("next", len(images))], images, "row 1")
             longer += sample(policy, [prompt], size=1)
     return longer
@@ -75,9 +73,9 @@ def test_prompt_ids_are_the_processors(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "llava"])
 def test_sampled_logprobs_are_the_stock_models_in_any_batch(family, path):
     _, chat, policy = load(family, memory={"share_prefix": path == "shared"})
-    assert policy.path.shares_prefix == (path == "shared")
+    assert policy.attention.shares_prefix == (path == "shared")
     if path == "no cache":
-        object.__setattr__(policy, "path", PlainPath(policy.network, use_cache=False))
+        policy = replace(policy, samples_with_cache=False)
     stock, turns = Stock(vision_folder(family)), sample(policy, three_prompts(chat))
     assert len({len(turn.sampled_ids) for turn in turns}) > 2
     for turn in turns:
@@ -101,10 +99,15 @@ def test_gradients_are_the_stock_models_at_every_micro_batch_size(family, share_
     total = sum(-advantage * stock.logprobs(turn).sum() for turn, advantage in zip(turns, advantages, strict=True))
     (total / sum(len(turn.sampled_ids) for turn in turns)).backward()
 
-    rollouts = [Rollout(Episode((turn,), ""), advantage) for turn, advantage in zip(turns, advantages, strict=True)]
-    rows = make_batch(rollouts, range(len(turns)), recipe.algorithm, 6).rows
+    by_turn = iter(advantages)  # so the advantages of one sample differ
+    rollouts = [
+        make_samples(at, one.turns, [value for turn in one.turns for value in [next(by_turn)] * len(turn.sampled_ids)])
+        for at, one in enumerate(merge_turns(turns))
+    ]
+    assert max(len(sample.sequence.turns) for (sample,) in rollouts) == 3
+    rows = make_update(rollouts, recipe.algorithm, 6).samples
     for size in (1, 2, 4, 99):
-        Passes(policy, recipe.changed(memory={"update_micro_batch": size}), print).backward(rows, None, None)
+        MicroBatchRunner(policy, recipe.changed(memory={"update_micro_batch": size}), print).backward(rows, None, None)
         assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock.model)) < 1e-5
 
 
@@ -113,7 +116,7 @@ def test_a_transcript_is_computed_once_in_learning():
     turns = with_transcripts(chat, policy, sample(policy, three_prompts(chat)[1:2]))
     counts = []
     policy.network.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel()))
-    list(policy.path.passes(turns, 1))
+    list(passes(policy, turns, 1))
     shared = len(turns[0].prompt.ids)
     ends = [len(turn.prompt.ids) + len(turn.sampled_ids) - 1 for turn in (turns[0], turns[3], turns[6])]
     assert sum(counts) == shared + sum(end - shared for end in ends)
@@ -127,9 +130,9 @@ def test_a_placeholder_is_never_sampled_however_likely_and_scoring_agrees(family
     head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, banned, 50.0))
     turns = sample(policy, three_prompts(chat))
     assert not {token for turn in turns for token in turn.sampled_ids} & set(banned.tolist())
-    rows = make_batch([Rollout(Episode((turn,), ""), 1.0) for turn in turns], range(9), recipe.algorithm, 6).rows
-    scored = Passes(policy, recipe, print).logprobs(rows)
-    assert all(scored[row.key].tolist() == pytest.approx(row.turn.logprobs, abs=1e-5) for row in rows)
+    rows = make_update(rollouts_of(turns, [1.0] * 9), recipe.algorithm, 6).samples
+    scored = MicroBatchRunner(policy, recipe, print).logprobs(rows)
+    assert all(scored[row.key].tolist() == pytest.approx(row.sampler_logprobs, abs=1e-5) for row in rows)
 
 
 def train_vision(family="idefics3", output="run", model=None, **sections):
@@ -188,7 +191,7 @@ def test_pixel_limits_set_the_token_count_and_are_saved_with_the_model(family, l
     assert prompt.ids.count(saved.model.config.image_token_id) == tokens
     assert list(prompt.ids) == saved.encode(prompt.text, [picture(0, 64, 64)])[0]
     (logged,) = read_lines("run/episodes/step-000001.jsonl")[0]["turns"][0]["images"]
-    assert to_picture(f"run/episodes/{logged}").open().tobytes() == picture(0, 64, 64).tobytes()
+    assert to_image_ref(f"run/episodes/{logged}").open().tobytes() == picture(0, 64, 64).tobytes()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""Small environments, and a sampler that says what it is told to."""
+"""Small environments, and an engine that says what it is told to."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from steadyrl import Observation
 from steadyrl.core.episodes import Turn
+from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.training.arguments import make_job
 from steadyrl.training.callbacks import Callbacks
 from steadyrl.training.setup import prepare
@@ -28,33 +29,33 @@ class Slides:
 
 
 class Scripted:
-    """Every episode gives `replies` in order. One may be a tuple of ids, or a function of the row's place."""
+    """Every episode gives `replies` in order. One may be a tuple of ids, or a function of the episode's number."""
+
+    sampling = nullcontext
 
     def __init__(self, chat, replies):
-        self._chat, self._replies, self.batches = chat, iter(replies), []
+        self._chat, self._replies, self.requests = chat, replies, []
 
-    def sample(self, requests, settings):
-        self.batches.append(requests)
-        reply, rows = next(self._replies), iter(range(10_000))
+    async def generate(self, request):
+        self.requests.append(request)
+        reply, tokenizer = self._replies[request.seed.turn or 0], self._chat.tokenizer
+        said = reply(request.seed.sample) if callable(reply) else reply
+        ids = said if isinstance(said, tuple) else (*tokenizer.encode(said), tokenizer.eos_token_id)
+        return Turn(request.prompt, ids, (-1.0,) * len(ids), "stop" if ids[-1] == tokenizer.eos_token_id else "length")
 
-        def turn(prompt):
-            said = reply(next(rows)) if callable(reply) else reply
-            tokenizer = self._chat.tokenizer
-            ids = said if isinstance(said, tuple) else (*tokenizer.encode(said), tokenizer.eos_token_id)
-            return Turn(prompt, ids, (-1.0,) * len(ids), "stop" if ids[-1] == tokenizer.eos_token_id else "length")
-
-        return [tuple(turn(request.prompt) for _ in request.seeds) for request in requests]
+    def release(self, holder_id):
+        pass
 
 
 class Stage:
     def __init__(self, setup, recorder):
-        self.setup, self.recorder, self.sampler = setup, recorder, None
+        self.setup, self.recorder, self.engine = setup, recorder, None
 
     def play(self, *replies, group_size=1):
         """The first task's scored episodes."""
-        setup, self.sampler = self.setup, Scripted(self.setup.chat, replies)
-        groups = setup.rollouts.roll_out(self.sampler, [setup.tasks[0]], group_size, setup.recipe.sampling, (0,))
-        return setup.scorer.score(groups)[0].episodes
+        setup, self.engine = self.setup, Scripted(self.setup.chat, replies)
+        request = RolloutRequest([setup.tasks[0]], group_size, setup.recipe.sampling, (0,), steps_done=0)
+        return RolloutRound(setup.rollouts, self.engine, request).result()[0].episodes
 
 
 @contextmanager

@@ -17,9 +17,9 @@ _context.set_forkserver_preload(
     [
         "steadyrl.training.loop",
         "steadyrl.api",
-        "steadyrl.training.team_trainer",
+        "steadyrl.backends.distributed.backend",
         "transformers.models.idefics3.modeling_idefics3",
-        "steadyrl.sampling.vllm.sampler",
+        "steadyrl.inference.vllm.engine",
         "steadyrl.model.loading",
         "transformers.models.llama.modeling_llama",
         "peft",

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import steadyrl
+from steadyrl.backends.probe import load_policy
 from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.core.recipe_file import load_recipe
-from steadyrl.model.card import read_card
-from steadyrl.model.loading import load_policy
+from steadyrl.model.info import read_model_info
 
 DEVICE = os.environ.get("STEADYRL_TEST_DEVICE", "cpu")
 BOS, EOS, SECOND_EOS = 0, 1, 2
@@ -98,7 +98,7 @@ def make_recipe(family="llama", **sections):
 
 
 def make_policy(recipe, notify=lambda finding: None):
-    return load_policy(recipe, read_card(recipe.model), notify)
+    return load_policy(recipe, read_model_info(recipe.model), notify)
 
 
 def stock_model(folder, dtype=torch.float64):

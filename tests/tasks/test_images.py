@@ -16,7 +16,7 @@ from steadyrl.core.episodes import text_of
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.recipe import Data
 from steadyrl.tasks.dataset import load_tasks
-from steadyrl.tasks.images import to_picture
+from steadyrl.tasks.images import to_image_ref
 from tests.support.vision import picture
 
 FIRST, SECOND = picture(1), picture(2, 8, 8)
@@ -91,9 +91,9 @@ def test_a_template_a_column_name_and_a_folder():
 def test_photos_are_turned_upright_and_transparency_is_white():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert to_picture(encoded(FIRST, "JPEG", exif=exif)).open().size == (16, 24)
-    assert to_picture(Image.new("RGBA", (2, 2))).open().getpixel((0, 0)) == (255, 255, 255)
-    assert to_picture(Image.new("I;16", (2, 2), 257 * 100)).open().getpixel((0, 0)) == (100, 100, 100)
+    assert to_image_ref(encoded(FIRST, "JPEG", exif=exif)).open().size == (16, 24)
+    assert to_image_ref(Image.new("RGBA", (2, 2))).open().getpixel((0, 0)) == (255, 255, 255)
+    assert to_image_ref(Image.new("I;16", (2, 2), 257 * 100)).open().getpixel((0, 0)) == (100, 100, 100)
 
 
 def claiming(width, height):

@@ -33,7 +33,7 @@ def score(rewards, source=None, rows=ROWS, notify=print, **data):
     ]
     with closing(Scorer(job.recipe, job.objects, notify)) as scorer:
         scorer.admit(tasks, "the data")
-        return [episode for group in scorer.score(groups, 3, 10) for episode in group.episodes]
+        return [episode for group in scorer.score(groups, 3, 10, {}) for episode in group.episodes]
 
 
 def totals(*args, **kwargs):

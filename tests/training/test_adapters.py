@@ -8,6 +8,7 @@ import steadyrl
 from steadyrl.model.scoring import score_tokens
 from tests.support import reference
 from tests.support.runs import metrics, weights
+from tests.support.samples import passes
 from tests.support.tiny import Recorder, make_policy, make_recipe, model_folder, random_groups, stock_model, train
 
 TURN = random_groups(0)[0][1]
@@ -61,8 +62,8 @@ def test_an_adapters_gradient_equals_pefts(trained_adapter, checkpointing):
         make_recipe(model={"adapter": trained_adapter}, memory={"gradient_checkpointing": checkpointing})
     )
     turns, stock = random_groups(0)[0], with_adapter(trained_adapter, is_trainable=True)
-    for one in policy.path.passes(turns, 1):
-        score_tokens(policy.network, one.hidden, [turns[one.turns[0]]], 1.0).logprobs.sum().backward()
+    for one in passes(policy, turns, 1):
+        score_tokens(policy.network, one.hidden, [turns[one.indices[0]]], 1.0).logprobs.sum().backward()
     sum(reference.logprobs(stock, turn).sum() for turn in turns).backward()
     assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock)) < 1e-5
 

@@ -12,7 +12,7 @@ import torch
 
 import steadyrl
 from steadyrl.core.run_folder import RunFolder
-from steadyrl.learning.gradients import Passes
+from steadyrl.learning.micro_batches import MicroBatchRunner
 from tests.support.processes import Command
 from tests.support.runs import largest_difference, metrics, read_lines
 from tests.support.tiny import DEVICE, ROWS, Recorder, model_folder, train
@@ -151,14 +151,14 @@ def test_a_dead_judge_costs_a_bounded_number_of_calls_and_then_stops_the_run():
 
 @pytest.mark.parametrize(("updates", "saved"), [(1, "Step 3 is saved"), (2, "No step is saved")])
 def test_a_failure_while_learning_saves_unless_the_step_is_half_made(monkeypatch, updates, saved):
-    backward, calls = Passes.backward, itertools.count(1)
+    backward, calls = MicroBatchRunner.backward, itertools.count(1)
 
     def fail_in_the_fourth_update(*arguments):
         if next(calls) == 4:
             raise steadyrl.RunError("Out of memory")
         return backward(*arguments)
 
-    monkeypatch.setattr(Passes, "backward", fail_in_the_fourth_update)
+    monkeypatch.setattr(MicroBatchRunner, "backward", fail_in_the_fourth_update)
     with pytest.raises(steadyrl.RunError, match=saved):
         train(batch={"updates_per_step": updates}, run={"steps": 9})
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 
 Message = Mapping[str, Any]  # its content is text, or a list of text parts and {"type": "image"} placeholders
 TokenIds = tuple[int, ...]
@@ -25,7 +25,7 @@ class Task:
     prompt: str | list[Message]  # as the row gave it; this is what rewards receive
     messages: tuple[Message, ...]
     columns: Mapping[str, Any]
-    images: tuple[Picture, ...] = ()  # one for each placeholder in the messages
+    images: tuple[ImageRef, ...] = ()  # one for each placeholder in the messages
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class Prompt:
 
     text: str
     ids: TokenIds
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
+
+    def extends(self, ids: TokenIds, images: tuple[ImageRef, ...]) -> bool:
+        return self.ids[: len(ids)] == ids and self.images[: len(images)] == images
 
 
 @dataclass(frozen=True)

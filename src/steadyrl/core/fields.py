@@ -24,7 +24,7 @@ def _size(value: Any, _: Any) -> Any:
     if text == "auto":
         return text
     if not (text.isdecimal() and int(text) > 0):
-        raise ValueError("should be auto or a whole number of sequences, 1 or more")
+        raise ValueError("should be auto or a whole number, 1 or more")
     return int(text)
 
 

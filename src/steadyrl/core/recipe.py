@@ -145,6 +145,7 @@ class RewardSpec(Section):
     timeout_seconds: Seconds | None = None
     on_error: Annotated[Literal["stop", "skip"], spelled()] = "stop"
     isolate: bool | None = None
+    overlap: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -211,6 +212,7 @@ class Memory(Section):
     update_micro_batch: Size = "auto"
     experience_micro_batch: Size = "auto"
     sampling_batch: Size = "auto"
+    kv_cache_tokens: Size = "auto"
     gradient_checkpointing: bool = False
     share_prefix: bool = True
     shard: bool = False

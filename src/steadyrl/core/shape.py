@@ -8,7 +8,9 @@ from typing import Any, Self
 TOKENS_PER_PASS = {"cpu": 1024, "accelerator": 32768}
 SAMPLING_ROWS = {"cpu": 128, "accelerator": 1024}
 LOGITS_PER_CHUNK = {"cpu": 2**25, "accelerator": 2**27}
-PREFILL_TOKENS_PER_PASS = 8192
+PREFILL_TOKENS_PER_PASS = {"cpu": 1024, "accelerator": 8192}
+KV_PAGE_TOKENS = {"cpu": 64, "accelerator": 128}
+KV_SHARE_OF_SPARE = 0.75  # the rest is for logits and prefill
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,17 @@ class Shape:
         layers_held = self.layers if keeps_activations else 2 + self.layers // 8
         return min(spare_bytes // (layers_held * self.layer_bytes_per_token(value_bytes)), TOKENS_PER_PASS[kind])
 
-    def sampling_bytes_per_row(self, tokens: int, value_bytes: int) -> int:
-        return tokens * self.cache_bytes_per_token(value_bytes) + 4 * 4 * self.vocabulary
+    @property
+    def logits_bytes_per_row(self) -> int:
+        """Drawing a token makes four float32 tensors of the vocabulary's size."""
+        return 4 * 4 * self.vocabulary
 
-    def sampling_rows(self, spare_bytes: int, tokens_per_row: int, value_bytes: int, kind: str) -> int:
-        return max(1, min(spare_bytes // self.sampling_bytes_per_row(tokens_per_row, value_bytes), SAMPLING_ROWS[kind]))
+    def sampling_rows(self, spare_bytes: int, kind: str) -> int:
+        room_bytes = int(spare_bytes * (1 - KV_SHARE_OF_SPARE))
+        return max(1, min(room_bytes // max(1, self.logits_bytes_per_row), SAMPLING_ROWS[kind]))
+
+    def kv_cache_tokens(self, spare_bytes: int, value_bytes: int) -> int:
+        return int(spare_bytes * KV_SHARE_OF_SPARE) // max(1, self.cache_bytes_per_token(value_bytes))
 
 
 def first_size(setting: Callable[[str], Any], *names: str) -> int:

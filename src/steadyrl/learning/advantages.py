@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from steadyrl.core.algorithm import Algorithm
 from steadyrl.core.episodes import Episode, Group
+from steadyrl.learning.samples import RolloutSamples, make_samples
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,12 @@ class Rollout:
 
     episode: Episode
     advantage: float | None
+
+    def samples(self, number: int) -> RolloutSamples:
+        """A reward is for the whole episode, so each of its tokens gets the same advantage."""
+        if self.advantage is None:
+            return ()
+        return make_samples(number, self.episode.turns, [self.advantage] * self.episode.sampled_tokens)
 
 
 def overlong_penalty(tokens: int, max_tokens: int, buffer_tokens: int, factor: float) -> float:

@@ -1,4 +1,4 @@
-"""Makes one step's updates from its rollouts."""
+"""Makes one step's updates from its samples."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
-from steadyrl.learning.advantages import Rollout
-from steadyrl.learning.batch import Row, make_batch
-from steadyrl.learning.gradients import RowLogprobs, Sums
+from steadyrl.learning.micro_batches import Logprobs, LossSums
 from steadyrl.learning.optimizer import learning_rate
+from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
 from steadyrl.learning.updater import Updater
 
 
@@ -26,7 +24,7 @@ class Counters:
 
 
 @dataclass(frozen=True)
-class Learned:
+class UpdateMetrics:
     """A step's updates, in the names under which they are logged. docs/metrics.md explains each."""
 
     updates: int
@@ -48,38 +46,36 @@ class Learner:
         self._updater, self._recipe, self._plan, self._notify = updater, recipe, plan, notify
         self.counters = Counters()
 
-    def learn(self, rollouts: Sequence[Rollout], witness: Turn | None) -> Learned:
-        """`witness` is scored to measure the gap to the sampler if no rollout has anything to teach."""
+    def learn(self, batch: SampleBatch) -> UpdateMetrics:
         algorithm, max_new_tokens = self._recipe.algorithm, self._recipe.sampling.max_new_tokens
-        slices = self._plan.update_slices(len(rollouts))
-        batches = [make_batch(rollouts, members, algorithm, max_new_tokens) for members in slices]
-        batches = [batch for batch in batches if batch.tokens]
-        rows = {row.key: row for batch in batches for row in batch.rows}
+        parts = [batch.rollouts[part.start : part.stop] for part in self._plan.update_slices(len(batch.rollouts))]
+        updates = [make_update(part, algorithm, max_new_tokens) for part in parts if any(part)]
+        samples = list({sample.key: sample for update in updates for sample in update.samples}.values())
 
-        reference = self._updater.logprobs(list(rows.values()), of_reference=True) if algorithm.kl_coef else None
-        # The first update's own pass gives the old log-probs of its rows, so one update needs no pass for them.
-        first = {row.key for batch in batches[:1] for row in batch.rows}
-        if not rows and witness is not None:
-            rows = {(-1, 0): Row((-1, 0), witness, 0.0, 0.0)}
-        old = self._updater.logprobs([row for key, row in rows.items() if key not in first])
+        reference = self._updater.logprobs(samples, of_reference=True) if algorithm.kl_coef else None
+        if not samples and batch.witness:
+            samples = list(make_samples(-1, [batch.witness], [0.0] * len(batch.witness.sampled_ids)))
+        # The first update's own pass gives the old log-probs of its samples, so one update needs no pass for them.
+        in_first_update = {sample.key for update in updates[:1] for sample in update.samples}
+        old = self._updater.logprobs([sample for sample in samples if sample.key not in in_first_update])
 
         updates_before, sums, norms = self.counters.updates, [], []
         lr = learning_rate(self._recipe.optimizer, self._plan, updates_before)
-        for number, batch in enumerate(batches):
-            backward = self._updater.backward(batch.rows, old if number else None, reference)
+        for number, update in enumerate(updates):
+            backward = self._updater.backward(update.samples, old if number else None, reference)
             old = backward.logprobs | old
             sums.append(backward.sums)
-            norms.append(self._update(backward.sums))
+            norms.append(self._step_optimizer(backward.sums))
 
-        updates = self.counters.updates - updates_before
-        total, gaps = Sums.total(sums), sampler_gaps(list(rows.values()), old) if rows else None
-        tokens = max(1, sum(batch.tokens for batch in batches))
-        return Learned(
-            updates=updates,
-            nonfinite_updates=len(batches) - updates,
+        made = self.counters.updates - updates_before
+        total, gaps = LossSums.total(sums), sampler_gaps(samples, old) if samples else None
+        tokens = max(1, sum(update.tokens for update in updates))
+        return UpdateMetrics(
+            updates=made,
+            nonfinite_updates=len(updates) - made,
             lr=lr,
-            loss=total.loss / max(1, len(batches)),
-            grad_norm=sum(norms) / max(1, len(batches)),
+            loss=total.loss / max(1, len(updates)),
+            grad_norm=sum(norms) / max(1, len(updates)),
             kl=None if reference is None else total.kl / tokens,
             clip_low_share=total.clipped_low / tokens,
             clip_high_share=total.clipped_high / tokens,
@@ -89,9 +85,10 @@ class Learner:
             logprob_gap_mean=None if gaps is None else float(gaps.mean()),
         )
 
-    def _update(self, sums: Sums) -> float:
+    def _step_optimizer(self, sums: LossSums) -> float:
         """Apply the gradient if it is finite, and return its norm before clipping."""
-        if math.isfinite(norm := self._updater.gradient_norm()):
+        norm = self._updater.gradient_norm()
+        if math.isfinite(norm):
             lr = learning_rate(self._recipe.optimizer, self._plan, self.counters.updates)
             self.counters = Counters(self.counters.updates + 1)  # first, so that a half-made update shows
             self._updater.apply(lr, norm)
@@ -117,7 +114,7 @@ def skip_nonfinite(counters: Counters, loss: float, culprit: str | None, recipe:
     return Counters(counters.updates, in_a_row)
 
 
-def sampler_gaps(rows: Sequence[Row], logprobs: RowLogprobs) -> Tensor:
+def sampler_gaps(samples: Sequence[Sample], logprobs: Logprobs) -> Tensor:
     """How far each token's log-prob is from the sampler's."""
-    learner = torch.cat([logprobs[row.key] for row in rows])
-    return (learner - learner.new_tensor([value for row in rows for value in row.turn.logprobs])).abs()
+    learner = torch.cat([logprobs[sample.key] for sample in samples])
+    return (learner - learner.new_tensor([value for sample in samples for value in sample.sampler_logprobs])).abs()

@@ -33,7 +33,7 @@ def nonfinite_weight(weights: Mapping[str, nn.Parameter]) -> str | None:
     return next((name for name, gradient in gradients if not local_part(gradient).isfinite().all()), None)
 
 
-class Optimizer:
+class ClippedAdamW:
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: recipe.Optimizer) -> None:
         self._weights, self._max_grad_norm = weights, settings.max_grad_norm
         self.adam = torch.optim.AdamW(
@@ -63,7 +63,7 @@ class Optimizer:
 
     def step(self, lr: float, gradient_norm: float) -> None:
         for weight in self._weights.values():
-            if weight.grad is None:  # its rows were skipped, which must equal running them for a gradient of 0
+            if weight.grad is None:  # its samples were skipped, which must equal running them for a gradient of 0
                 weight.grad = torch.zeros_like(weight)
             elif self._max_grad_norm is not None and gradient_norm > self._max_grad_norm:
                 weight.grad.mul_(self._max_grad_norm / gradient_norm)

@@ -1,29 +1,22 @@
-"""The work of an update, apart from deciding what it learns from: on one device here, and on many in `cluster`."""
+"""The work of an update, apart from deciding what it learns from."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Protocol
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.recipe import Recipe
-from steadyrl.learning.batch import Row
-from steadyrl.learning.gradients import Passes, RowLogprobs, Sums
-from steadyrl.learning.optimizer import Optimizer, gradient_norm, nonfinite_weight
+from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
+from steadyrl.learning.optimizer import ClippedAdamW, gradient_norm, nonfinite_weight
+from steadyrl.learning.samples import Sample
 from steadyrl.model.memory import is_out_of_memory
 from steadyrl.model.policy import Policy
 
 
-@dataclass(frozen=True)
-class Backward:
-    sums: Sums
-    logprobs: RowLogprobs
-
-
 class Updater(Protocol):
-    def logprobs(self, rows: Sequence[Row], of_reference: bool = False) -> RowLogprobs: ...
+    def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs: ...
 
-    def backward(self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None) -> Backward:
+    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
         """Leave the loss's gradient in the weights."""
 
     def gradient_norm(self) -> float: ...
@@ -36,12 +29,12 @@ class Updater(Protocol):
 
 
 class LocalUpdater:
-    def __init__(self, policy: Policy, recipe: Recipe, passes: Passes) -> None:
+    def __init__(self, policy: Policy, recipe: Recipe, runner: MicroBatchRunner) -> None:
         """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
-        self._policy, self._passes = policy, passes
+        self._policy, self._runner = policy, runner
         try:
             self._reference = policy.snapshot() if recipe.algorithm.kl_coef else {}
-            self.optimizer = Optimizer(policy.trainable(), recipe.optimizer)
+            self.optimizer = ClippedAdamW(policy.trainable(), recipe.optimizer)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -49,15 +42,15 @@ class LocalUpdater:
                 "Out of memory for the optimiser's state. Set model.lora, or memory.shard with more devices."
             ) from None
 
-    def logprobs(self, rows: Sequence[Row], of_reference: bool = False) -> RowLogprobs:
+    def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs:
         with self._as_reference() if of_reference else nullcontext():
-            return self._passes.logprobs(rows)
+            return self._runner.logprobs(samples)
 
     def _as_reference(self) -> AbstractContextManager[None]:
         return self._policy.with_weights(self._reference)
 
-    def backward(self, rows: Sequence[Row], old: RowLogprobs | None, reference: RowLogprobs | None) -> Backward:
-        return Backward(*self._passes.backward(rows, old, reference))
+    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
+        return self._runner.backward(samples, old, reference)
 
     def gradient_norm(self) -> float:
         return gradient_norm(self._policy.trainable())

@@ -13,7 +13,7 @@ KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
 
 
 @dataclass(frozen=True)
-class Rules:
+class AttentionOptions:
     """How one layer attends."""
 
     scale: float
@@ -23,7 +23,7 @@ class Rules:
 
 
 class Layout(Protocol):
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """[batch, heads, tokens, width] in, and [batch, tokens, heads, width] out."""
 
 
@@ -31,7 +31,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def attention_logits(query: Tensor, key: Tensor, rules: Rules) -> Tensor:
+def attention_logits(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
     """Scaled and capped, in float32 or better: some models' logits are too large for bfloat16's eight bits."""
     with torch.autocast(query.device.type, enabled=False):
         if query.is_cuda and query.dtype == torch.bfloat16 and not torch.is_grad_enabled():
@@ -39,9 +39,9 @@ def attention_logits(query: Tensor, key: Tensor, rules: Rules) -> Tensor:
             logits = logits.unflatten(0, query.shape[:-2])
         else:
             logits = at_least_float32(query) @ at_least_float32(key).mT
-    if rules.soft_cap is None:
-        return logits * rules.scale
-    return torch.tanh(logits * (rules.scale / rules.soft_cap)) * rules.soft_cap
+    if options.soft_cap is None:
+        return logits * options.scale
+    return torch.tanh(logits * (options.scale / options.soft_cap)) * options.soft_cap
 
 
 def _attention(
@@ -54,10 +54,10 @@ def _attention(
     if "sliding_window" not in given and _slides(module):
         raise ValueError("its sliding window is known only to its mask")
     scale = query.shape[-1] ** -0.5 if given.get("scaling") is None else given["scaling"]
-    rules = Rules(scale, given.get("sliding_window") or None, given.get("softcap"), given.get("s_aux"))
+    options = AttentionOptions(scale, given.get("sliding_window") or None, given.get("softcap"), given.get("s_aux"))
     layout: Layout = given["layout"]
     # Under autocast, rotary embeddings leave queries and keys in float32.
-    return layout.attend(module, query.to(value.dtype), key.to(value.dtype), value, rules), None
+    return layout.attend(module, query.to(value.dtype), key.to(value.dtype), value, options), None
 
 
 def _slides(module: nn.Module) -> bool:

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from steadyrl.core.episodes import Message, Prompt, Task, TokenIds, Turn, text_of
 from steadyrl.core.errors import InputError, SteadyError, first_line
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.core.recipe import Data
-from steadyrl.model.card import ModelCard
 from steadyrl.model.image_reader import ImageSizeError
+from steadyrl.model.info import ModelInfo
 from steadyrl.tasks.messages import template_source
 
 _TOKENS_BEYOND_BYTES = 16  # a BOS token, and the spaces that some tokenizers put after special tokens
@@ -26,24 +26,24 @@ class UnusableImage(InputError):
 
 
 class Chat:
-    def __init__(self, card: ModelCard, data: Data, stop_tokens: Sequence[str] = ()) -> None:
-        self.tokenizer = tokenizer = card.tokenizer
-        self._images, self.sees_images = card.images, card.images is not None
+    def __init__(self, info: ModelInfo, data: Data, stop_tokens: Sequence[str] = ()) -> None:
+        self.tokenizer = tokenizer = info.tokenizer
+        self._images, self.sees_images = info.images, info.images is not None
         if data.chat_template is not None:
             tokenizer.chat_template = template_source(data.chat_template)  # so it is also saved with the model
-        if card.images:
-            card.images.processor.chat_template = tokenizer.chat_template
+        if info.images:
+            info.images.processor.chat_template = tokenizer.chat_template
         if data.chat and not tokenizer.chat_template:
             raise InputError("data.chat is true, but the model has no chat template. Give one in data.chat_template.")
         self.templated = bool(tokenizer.chat_template) and data.chat is not False
         self._template_args: dict[str, Any] = dict(data.chat_template_args)
         bos = tokenizer.bos_token_id
         # A processor adds what its template leaves out; a text model's template is taken at its word.
-        self._adds_bos = bool(card.images or not self.templated) and bos is not None and tokenizer.encode("a")[0] == bos
-        self.stop_ids = card.stop_ids | {self._single_id(token) for token in stop_tokens}
-        placeholder_ids = card.images.placeholder_ids if card.images else ()
+        self._adds_bos = bool(info.images or not self.templated) and bos is not None and tokenizer.encode("a")[0] == bos
+        self.stop_ids = info.stop_ids | {self._single_id(token) for token in stop_tokens}
+        self.image_ids = info.images.placeholder_ids if info.images else frozenset()
         added = tokenizer.added_tokens_decoder.items()
-        control = [token.content for id_, token in added if token.special or id_ in placeholder_ids]
+        control = [token.content for id_, token in added if token.special or id_ in self.image_ids]
         self._control = re.compile("|".join(re.escape(text) for text in control if text[1:]) or "(?!)")
 
     def _single_id(self, token: str) -> int:
@@ -54,7 +54,7 @@ class Chat:
     def render(self, task: Task) -> Prompt:
         return self.render_messages(task.messages, task.images, task.place)
 
-    def render_messages(self, messages: Sequence[Message], images: tuple[Picture, ...], place: str) -> Prompt:
+    def render_messages(self, messages: Sequence[Message], images: tuple[ImageRef, ...], place: str) -> Prompt:
         with self._rendering(place, images):
             text = self._text(messages)
             ids = self._encode(text, images)
@@ -62,7 +62,7 @@ class Chat:
             return Prompt(self.tokenizer.bos_token + text, (self.tokenizer.bos_token_id, *ids), images)
         return Prompt(text, ids, images)
 
-    def extend(self, turn: Turn, messages: Sequence[Message], images: tuple[Picture, ...], place: str) -> Prompt:
+    def extend(self, turn: Turn, messages: Sequence[Message], images: tuple[ImageRef, ...], place: str) -> Prompt:
         """The next prompt of a transcript. The reply keeps its sampled ids, and only what follows it is encoded."""
         with self._rendering(place, images):
             if self.templated:
@@ -116,7 +116,7 @@ class Chat:
         return cast(str, self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     @contextmanager
-    def _rendering(self, place: str, images: Sequence[Picture]) -> Iterator[None]:
+    def _rendering(self, place: str, images: Sequence[ImageRef]) -> Iterator[None]:
         if images and not self._images:
             raise InputError(
                 f"{place}: the prompt has images, and the model is loaded for text alone. Choose a vision model, such "
@@ -165,8 +165,8 @@ class Chat:
         text = "\n\n".join(map(text_of, messages))
         return text.replace("<image>", self._images.placeholder) if self._images else text
 
-    def _expanded(self, text: str, images: Sequence[Picture]) -> str:
+    def _expanded(self, text: str, images: Sequence[ImageRef]) -> str:
         return self._images.expand(text, images) if self._images else text
 
-    def _encode(self, text: str, images: Sequence[Picture]) -> TokenIds:
+    def _encode(self, text: str, images: Sequence[ImageRef]) -> TokenIds:
         return tuple(self.tokenizer.encode(self._expanded(text, images), add_special_tokens=False, verbose=False))

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoProcessor, PreTrainedConfig
 
 from steadyrl.core.errors import InputError, first_line
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.core.recipe import Vision
 
 _PLACEHOLDER = re.compile(r"<.*(image|img|video|vision|row_\d+_col_\d+).*>|\[IMG.*\]", re.IGNORECASE)
@@ -43,12 +43,12 @@ class ImageReader:
         if limits.max_pixels or limits.min_pixels:
             _limit_pixels(processor, config, limits)
 
-    def footprint(self, picture: Picture) -> Footprint:
+    def footprint(self, image: ImageRef) -> Footprint:
         """It depends on the size alone, so checking a dataset processes one image of each size."""
-        if (size := (picture.width, picture.height)) not in self._footprints:
+        if (size := (image.width, image.height)) not in self._footprints:
             tiled = {"return_row_col_info": True} if _cuts_tiles(self.processor) else {}
             try:
-                pixels = self.processor.image_processor([[picture.open()]], return_tensors="pt", **tiled)
+                pixels = self.processor.image_processor([[image.open()]], return_tensors="pt", **tiled)
                 text = self.processor.replace_image_token(pixels, 0)
             except (ValueError, NotImplementedError) as error:
                 raise ImageSizeError(
@@ -57,18 +57,16 @@ class ImageReader:
             self._footprints[size] = Footprint(text, pixels.get("image_grid_thw", [None])[0])
         return self._footprints[size]
 
-    def expand(self, text: str, pictures: Sequence[Picture]) -> str:
+    def expand(self, text: str, images: Sequence[ImageRef]) -> str:
         first, *rest = text.split(self.placeholder)
-        if len(rest) != len(pictures):
+        if len(rest) != len(images):
             raise ValueError(
-                f"it holds {self.placeholder} {len(rest)} times, for {len(pictures)} images. Remove it from the text, "
+                f"it holds {self.placeholder} {len(rest)} times, for {len(images)} images. Remove it from the text, "
                 "or give the images; if it is missing, the chat template does not show images."
             )
-        return first + "".join(
-            self.footprint(picture).text + after for picture, after in zip(pictures, rest, strict=True)
-        )
+        return first + "".join(self.footprint(image).text + after for image, after in zip(images, rest, strict=True))
 
-    def pixels(self, rows: Sequence[Sequence[Picture]]) -> dict[str, Tensor]:
+    def pixels(self, rows: Sequence[Sequence[ImageRef]]) -> dict[str, Tensor]:
         """What the stock model takes, beside the ids, for a batch with these images in its rows."""
         texts, images = [self.placeholder * len(row) for row in rows], [[one.open() for one in row] for row in rows]
         # Padding is a setting of the tokenizer, which another thread may be using while the next step is sampled.

@@ -1,4 +1,4 @@
-"""Loads a recipe's model as a Policy: on its device, in its precision, with its adapter."""
+"""Loads a recipe's model: on its device, in its precision, with its adapter."""
 
 import functools
 from collections.abc import Callable
@@ -10,14 +10,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Model, Recipe
 from steadyrl.core.seeds import derive_seed
-from steadyrl.model.card import ModelCard, auto_class, hub_arguments, loading
-from steadyrl.model.host import release_freed_memory
+from steadyrl.model.cpu.host_memory import release_freed_memory
+from steadyrl.model.info import ModelInfo, auto_class, hub_arguments, loading
 from steadyrl.model.network import Network
-from steadyrl.model.policy import Policy
-from steadyrl.model.probe import choose_path
 from steadyrl.model.tower import Tower, tower_weights
 
 if TYPE_CHECKING:
@@ -43,16 +40,16 @@ def choose_dtype(spec: Model, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
+def load_network(recipe: Recipe, info: ModelInfo) -> tuple[Network, "PeftModel | None"]:
     spec = recipe.model
     device = choose_device(spec)
     compute_dtype = choose_dtype(spec, device)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)
-    text = card.config.get_text_config()
+    text = info.config.get_text_config()
     options: dict[str, Any] = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
     with loading(f"the weights of {spec.name} on {device}"):
-        loaded: Any = auto_class(card.images is not None).from_pretrained(
+        loaded: Any = auto_class(info.images is not None).from_pretrained(
             spec.name,
             dtype=compute_dtype if spec.uses_adapter else master_dtype,
             output_loading_info=True,
@@ -62,7 +59,7 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
-        freezes_tower = card.images is not None and not (spec.vision and spec.vision.train)
+        freezes_tower = info.images is not None and not (spec.vision and spec.vision.train)
         adapter = _attach_adapter(model, recipe, freezes_tower) if spec.uses_adapter else None
         for weight in tower_weights(model) if freezes_tower else ():
             weight.requires_grad_(False)
@@ -75,10 +72,7 @@ def load_policy(recipe: Recipe, card: ModelCard, notify: Notify) -> Policy:
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
     if recipe.memory.gradient_checkpointing:
         checkpoint_layers(model)
-    network = Network(model, compute_dtype, Tower(model, card.images) if card.images else None)
-    stock_attention = network.attention_config._attn_implementation
-    path = choose_path(network, recipe.memory.share_prefix and card.plain_reason is None, notify)
-    return Policy(network, path, adapter, stock_attention)
+    return Network(model, compute_dtype, Tower(model, info.images) if info.images else None), adapter
 
 
 def _attach_adapter(model: PreTrainedModel, recipe: Recipe, freezes_tower: bool) -> "PeftModel":

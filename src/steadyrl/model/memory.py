@@ -8,12 +8,11 @@ from typing import Literal, TypeVar
 
 import torch
 
-from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.shape import Shape
-from steadyrl.model.chains import link
-from steadyrl.model.host import host_bytes
+from steadyrl.model.cpu.host_memory import host_bytes
+from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network
 
 T = TypeVar("T")
@@ -25,6 +24,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(
         sign in str(error) for sign in ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     )
+
+
+def halve_after_out_of_memory(key: str, size: int, notify: Notify) -> int:
+    """Call it after the except block, when the traceback has let go of the failed attempt's tensors."""
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
+    if size <= 1:
+        raise RunError(
+            f"Out of memory with a single sequence at a time (memory.{key}). Set "
+            "memory.gradient_checkpointing: true, train a LoRA adapter, or lower sampling.max_new_tokens."
+        )
+    message = f"Out of memory with memory.{key} at {size}. Going on with {size // 2}, to the same result."
+    notify(Finding("out-of-memory", "note", message))
+    return size // 2
 
 
 class BatchLimit:
@@ -46,18 +60,7 @@ class BatchLimit:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            # Only here, past the except block, has the traceback let go of the failed attempt's tensors.
-            gc.collect()
-            if torch.accelerator.is_available():
-                torch.get_device_module().empty_cache()
-            if size <= 1:
-                raise RunError(
-                    f"Out of memory with a single sequence at a time (memory.{self.key}). Set "
-                    "memory.gradient_checkpointing: true, train a LoRA adapter, or lower sampling.max_new_tokens."
-                )
-            message = f"Out of memory with memory.{self.key} at {size}. Going on with {size // 2}, to the same result."
-            self._ceiling = size = size // 2
-            self._notify(Finding("out-of-memory", "note", message))
+            self._ceiling = size = halve_after_out_of_memory(self.key, size, self._notify)
 
 
 class Estimator:
@@ -65,26 +68,23 @@ class Estimator:
 
     def __init__(self, network: Network, shares_prefix: bool) -> None:
         self._shape, self._value_bytes = Shape.read(partial(_setting, network.config)), network.compute_dtype.itemsize
-        self._kind, self._shares_prefix = "cpu" if network.device.type == "cpu" else "accelerator", shares_prefix
+        self._kind, self._shares_prefix = network.device_kind, shares_prefix
         self._spare_bytes = max(0, _total_bytes(network.device) - network.held_bytes) // 2
 
-    def turns_per_pass(self, turns: Sequence[Turn], keeps_activations: bool) -> int:
-        if not turns:
+    def sequences_per_pass(self, sequences: Sequence[MergedSequence], keeps_activations: bool) -> int:
+        if not sequences:
             return 1
         tokens = self._shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps_activations, self._kind)
-        chains = link(turns)
-        prompt_tokens = max(len(chain.prompt.ids) for chain in chains)
+        prompt_tokens = max(len(sequence.prompt.ids) for sequence in sequences)
         if self._shares_prefix:
-            prompt_tokens = prompt_tokens * len({chain.prompt for chain in chains}) // len(chains)
-        return max(1, tokens // (prompt_tokens + max(len(chain.tail) + 1 for chain in chains)))
+            prompt_tokens = prompt_tokens * len({sequence.prompt for sequence in sequences}) // len(sequences)
+        return max(1, tokens // (prompt_tokens + max(len(sequence.suffix_ids) + 1 for sequence in sequences)))
 
-    def replay_tokens(self) -> int:
-        """The MLP products of this many take about the room of a learning pass, which is free while sampling."""
-        return 2 * self._shape.tokens_per_pass(self._spare_bytes, self._value_bytes, True, self._kind)
+    def sampling_rows(self) -> int:
+        return self._shape.sampling_rows(self._spare_bytes, self._kind)
 
-    def sampling_rows(self, prompt_tokens: int, rows_per_prompt: int, new_tokens: int) -> int:
-        tokens = new_tokens + prompt_tokens // (rows_per_prompt if self._shares_prefix else 1)
-        return self._shape.sampling_rows(self._spare_bytes, tokens, self._value_bytes, self._kind)
+    def kv_cache_tokens(self) -> int:
+        return self._shape.kv_cache_tokens(self._spare_bytes, self._value_bytes)
 
 
 def _setting(config: object, name: str) -> object:

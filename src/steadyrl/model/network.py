@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from steadyrl.core.episodes import Prompt, TokenIds
-from steadyrl.core.pictures import Picture
-from steadyrl.model import products
+from steadyrl.core.images import ImageRef
 from steadyrl.model.attention import Layout, at_least_float32
-from steadyrl.model.host import keep_freed_memory
-from steadyrl.model.recompute import without_cheap_activations
-from steadyrl.model.replay import Replay
+from steadyrl.model.cpu import onednn_linear
+from steadyrl.model.cpu.activations import batch_invariant_activations, without_cheap_activations
+from steadyrl.model.cpu.host_memory import keep_freed_memory
 from steadyrl.model.tower import Tower, language_model
 
 EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
@@ -24,13 +23,13 @@ class Network:
     def __init__(self, model: PreTrainedModel, compute_dtype: torch.dtype, tower: Tower | None = None) -> None:
         self.model, self.tower = model, tower
         self.device: torch.device = model.device
+        self.device_kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
         self.attention_config = config if tower else model.config  # a tower keeps its own attention
         self.layers: nn.Module = language_model(model) if tower else model.base_model
         if self.layers is model:  # some text models keep the prefix of their multimodal parent
             self.layers = getattr(model, "model", model)
-        self.replay = Replay(self.layers, compute_dtype)
         # A trained weight also has a gradient, two moments and perhaps a reference or a bfloat16 copy.
         self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
@@ -49,34 +48,45 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
+    def sampling(self, batch_invariant: bool) -> Iterator[None]:
         """For a stretch of sampling, in which the weights stay as they are and so need preparing only once."""
         if self.device.type == "cpu":
             keep_freed_memory()
-        with torch.no_grad(), self.autocast(), products.for_decoding(self.model, self.compute_dtype):
+        text_parts = nn.ModuleList([self.layers, self.model.get_output_embeddings()])
+        with (
+            torch.autocast(self.device.type, enabled=False),  # keeps the casts of the blocks inside it
+            onednn_linear.unpacked(self.model, self.compute_dtype),
+            onednn_linear.packed(text_parts, self.compute_dtype, batch_invariant),
+            batch_invariant_activations(self.layers) if batch_invariant else nullcontext(),
+        ):
             yield
 
     @contextmanager
     def learning(self, keeps_activations: bool) -> Iterator[None]:
         """For passes over whole sequences, and their backward passes."""
-        if on_cpu := self.device.type == "cpu":
+        on_cpu = self.device.type == "cpu"
+        if on_cpu:
             keep_freed_memory()
         sparing = without_cheap_activations() if keeps_activations and on_cpu else nullcontext()
-        with products.for_learning(self.model, self.compute_dtype), sparing:
+        with onednn_linear.for_learning(self.model, self.compute_dtype), sparing:
             yield
 
-    def run_layers(self, ids: Tensor, images: Sequence[Picture] = (), **inputs: Any) -> Any:
+    def run_layers(self, ids: Tensor, images: Sequence[ImageRef] = (), **inputs: Any) -> Any:
         """`ids` is [rows, tokens], and `images` are those that it shows, in order."""
         with self.autocast():
             return self.layers(
                 **(self.tower.embed(ids, images) if self.tower and images else {"input_ids": ids}), **inputs
             )
 
-    def run_laid_out(self, ids: Tensor, images: Sequence[Picture], positions: Tensor, layout: Layout) -> Tensor:
-        hidden: Tensor = self.run_layers(ids, images, position_ids=positions, use_cache=False, layout=layout)[0]
+    def run_packed(self, ids: Tensor, images: Sequence[ImageRef], positions: Tensor, layout: Layout) -> Tensor:
+        """[tokens] of ids to [tokens, width]. The layout says which token sees which."""
+        output = self.run_layers(
+            ids[None], images, position_ids=positions.unsqueeze(-2), use_cache=False, layout=layout
+        )
+        hidden: Tensor = output[0][0]
         return hidden
 
-    def positions(self, ids: TokenIds, images: Sequence[Picture]) -> Tensor:
+    def positions(self, ids: TokenIds, images: Sequence[ImageRef]) -> Tensor:
         """[1 or 3, tokens] on the host, counted from 0."""
         spatial = self.tower.positions(ids, images) if self.tower else None
         return torch.arange(len(ids))[None] if spatial is None else spatial
@@ -106,6 +116,11 @@ class Network:
 def local_part(tensor: Tensor) -> Tensor:
     """Of a sharded tensor, what this device holds."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def select_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """index_select, whose backward pass on a CPU adds in a fixed order, unlike that of plain indexing."""
+    return tensor.index_select(0, torch.tensor(rows, device=tensor.device))
 
 
 def joined_positions(parts: Sequence[Tensor]) -> Tensor:

@@ -1,15 +1,15 @@
-"""The model that is being trained, with the path that runs it."""
+"""The model that is being trained, with the attention backend that runs it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from steadyrl.model.attention_backend import AttentionBackend
 from steadyrl.model.network import Network
-from steadyrl.model.path import Path
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -18,14 +18,15 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Policy:
     network: Network
-    path: Path
+    attention: AttentionBackend
     adapter: "PeftModel | None"
     stock_attention: str  # the implementation that transformers would use
+    samples_with_cache: bool = True  # False only on the plain path, where the model's own cache is wrong
 
     def on(self, model: PreTrainedModel, adapter: "PeftModel | None") -> "Policy":
         """For another copy of the model, or for this one after it has moved."""
         network = Network(model, self.network.compute_dtype, self.network.tower and self.network.tower.on(model))
-        return Policy(network, self.path.on(network), adapter, self.stock_attention)
+        return replace(self, network=network, adapter=adapter)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.model.named_parameters() if weight.requires_grad}

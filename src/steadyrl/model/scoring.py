@@ -26,8 +26,7 @@ def score_tokens(
     ids = torch.tensor([token for turn in turns for token in turn.sampled_ids], device=hidden.device)
     choices = [count for turn in turns for count in turn.choices or ()]
     allowed = [mask for turn in turns for mask in turn.allowed or ()]
-    logits_per_chunk = LOGITS_PER_CHUNK["cpu" if hidden.is_cpu else "accelerator"]
-    size = max(1, logits_per_chunk // network.config.vocab_size)
+    size = max(1, LOGITS_PER_CHUNK[network.device_kind] // network.config.vocab_size)
 
     def score(hidden: Tensor, first: int) -> tuple[Tensor, Tensor]:
         logits, targets = network.logits(hidden), ids[first : first + size, None]

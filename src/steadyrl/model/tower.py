@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.errors import InputError
-from steadyrl.core.pictures import Picture
-from steadyrl.model.host import host_bytes
+from steadyrl.core.images import ImageRef
+from steadyrl.model.cpu.host_memory import host_bytes
 from steadyrl.model.image_reader import ImageReader
 
 CACHE_SHARE_OF_MEMORY = 1 / 8
@@ -49,21 +49,21 @@ class Tower:
         other._model = model
         return other
 
-    def embed(self, ids: Tensor, pictures: Sequence[Picture]) -> dict[str, Any]:
-        """The language model's inputs for [rows, tokens] of ids whose image tokens show `pictures`, in order."""
-        distinct = {picture: self._features(picture) for picture in dict.fromkeys(pictures)}
+    def embed(self, ids: Tensor, images: Sequence[ImageRef]) -> dict[str, Any]:
+        """The language model's inputs for [rows, tokens] of ids whose image tokens show `images`, in order."""
+        distinct = {image: self._features(image) for image in dict.fromkeys(images)}
         embedded = self._model.get_input_embeddings()(ids)
-        first, *deeper = torch.cat([distinct[picture] for picture in pictures], dim=1).to(embedded)
+        first, *deeper = torch.cat([distinct[image] for image in images], dim=1).to(embedded)
         places = ids == self.reader.image_id
         inputs = {"inputs_embeds": embedded.masked_scatter(places[..., None], first)}
         return inputs | ({"visual_pos_masks": places, "deepstack_visual_embeds": deeper} if deeper else {})
 
-    def positions(self, ids: TokenIds, pictures: Sequence[Picture]) -> Tensor | None:
+    def positions(self, ids: TokenIds, images: Sequence[ImageRef]) -> Tensor | None:
         """[3, tokens], counted from 0, where images take positions by row and column."""
-        if not (pictures and self._rotates_in_3d):
+        if not (images and self._rotates_in_3d):
             return None
         row = torch.tensor([ids])
-        grids = torch.stack([torch.as_tensor(self.reader.footprint(picture).grid) for picture in pictures])
+        grids = torch.stack([torch.as_tensor(self.reader.footprint(image).grid) for image in images])
         kinds = (row == self.reader.image_id).int()
         found: Tensor = self._model.base_model.get_rope_index(row, mm_token_type_ids=kinds, image_grid_thw=grids)[0]
         return found[-3:, 0]
@@ -79,19 +79,19 @@ class Tower:
             inputs[name] = (ids == self.reader.image_id).long()
         return {name: value.to(ids.device) for name, value in inputs.items()}
 
-    def _features(self, picture: Picture) -> Tensor:
+    def _features(self, image: ImageRef) -> Tensor:
         if not self._frozen:
-            return self._encode(picture)
-        if (features := self._kept.get(picture.digest)) is None:
-            features = self._kept[picture.digest] = self._encode(picture).cpu()
+            return self._encode(image)
+        if (features := self._kept.get(image.digest)) is None:
+            features = self._kept[image.digest] = self._encode(image).cpu()
         return features
 
-    def _encode(self, picture: Picture) -> Tensor:
+    def _encode(self, image: ImageRef) -> Tensor:
         """[1 + deep layers, image tokens, width]: the embeddings, then what Qwen3-VL adds after its first layers.
 
         One image at a time, so that its features never depend on its neighbours, even by rounding.
         """
-        pixels = {name: value.to(self._model.device) for name, value in self.reader.pixels([[picture]]).items()}
+        pixels = {name: value.to(self._model.device) for name, value in self.reader.pixels([[image]]).items()}
         output = self._model.base_model.get_image_features(**pixels, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         joined = (layer if isinstance(layer, Tensor) else torch.cat(list(layer)) for layer in layers)

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from steadyrl.core.errors import InputError
-from steadyrl.model.card import auto_class, loading, without_progress_bars
+from steadyrl.model.info import auto_class, loading, without_progress_bars
 from steadyrl.model.policy import Policy
 
 

@@ -1,4 +1,4 @@
-"""Makes a Picture of a path, bytes, a data URI, a dataset's cell, a PIL image or an array."""
+"""Makes an ImageRef of a path, bytes, a data URI, a dataset's cell, a PIL image or an array."""
 
 import base64
 import binascii
@@ -7,31 +7,31 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from steadyrl.core.pictures import MAX_PIXELS, Picture
+from steadyrl.core.images import MAX_PIXELS, ImageRef
 from steadyrl.core.text import excerpt
 
 MAX_IMAGES_PER_ROW = 256
 
 
-def to_picture(value: Any, folder: Path | None = None) -> Picture:
+def to_image_ref(value: Any, folder: Path | None = None) -> ImageRef:
     """A ValueError names the image and its fault. Relative paths start from `folder`."""
-    if isinstance(value, Picture):
+    if isinstance(value, ImageRef):
         return value
     if isinstance(value, Mapping) and (inner := value.get("bytes") or value.get("path") or value.get("url")):
         value = inner
     named = ""
     try:
         if isinstance(value, str) and value.startswith("data:"):
-            return Picture.checked(_from_data_uri(value))
+            return ImageRef.checked(_from_data_uri(value))
         if isinstance(value, str) and value.lower().startswith(("http://", "https://")):
             raise ValueError("is a web address, and nothing is downloaded")
         if isinstance(value, str) and value.startswith(("iVBORw0KGgo", "/9j/")):
-            return Picture.checked(_from_data_uri(f",{value}"))  # bare base64, of a PNG or a JPEG
+            return ImageRef.checked(_from_data_uri(f",{value}"))  # bare base64, of a PNG or a JPEG
         if isinstance(value, str | PurePath):
             path = _located(str(value).strip().removeprefix("file://"), folder or Path.cwd())
             named = f" {path}" if len(str(path)) < 500 else f" {excerpt(value)}"
-            return Picture.checked(path)
-        return Picture.checked(bytes(value) if isinstance(value, bytes | bytearray | memoryview) else _as_png(value))
+            return ImageRef.checked(path)
+        return ImageRef.checked(bytes(value) if isinstance(value, bytes | bytearray | memoryview) else _as_png(value))
     except ValueError as error:
         raise ValueError(f"the image{named} {error}") from None
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,19 +16,19 @@ EXIT_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerFailure:
     """In place of a reply. `what` completes a sentence whose subject is the user's code."""
 
     what: str
     timed_out: bool
 
 
-def timed_out(seconds: float) -> Lost:
-    return Lost(f"timed out after {seconds:g} s", True)
+def timed_out(seconds: float) -> WorkerFailure:
+    return WorkerFailure(f"timed out after {seconds:g} s", True)
 
 
 class Isolated:
-    """Messages go to `serve(connection)` in `module`. They come in two halves, so that many can work at once."""
+    """Messages go to `serve(connection)` in `module`. A call comes in two halves, so that many can work at once."""
 
     def __init__(self, module: str) -> None:
         self._connection, theirs = Pipe()
@@ -43,6 +44,7 @@ class Isolated:
             )
         self._running, self._busy = True, False
         self._timeout_seconds = self._due = 0.0
+        self._closing = threading.Lock()  # an abandoned call may end, on its own thread, while the run does
 
     @property
     def ready(self) -> bool:
@@ -55,7 +57,7 @@ class Isolated:
             self._connection.send(message)
 
     def receive(self) -> Any:
-        """The reply, or Lost, after which the process is gone."""
+        """The reply, or WorkerFailure, after which the process is gone."""
         with suppress(EOFError, OSError):
             if not self._connection.poll(max(0.0, self._due - time.monotonic())):
                 self.close()
@@ -66,18 +68,19 @@ class Isolated:
         self.close()
         code = self._supervisor.returncode
         how = signal.strsignal(code - 128) if code - 128 in signal.valid_signals() else f"exit code {code}"
-        return Lost(f"crashed its process ({how})", False)
+        return WorkerFailure(f"crashed its process ({how})", False)
 
     def hang_up(self) -> None:
         """Let the worker start to leave, so that many can be closed in the time of one."""
         self._connection.close()
 
     def close(self, grace_seconds: float = EXIT_GRACE_SECONDS) -> None:
-        if not self._running:
-            return
-        self.hang_up()
-        if not self._busy:
-            with suppress(subprocess.TimeoutExpired):  # lets the user's files flush
-                self._supervisor.wait(grace_seconds)
-        self._running = self._busy = False
-        self._supervisor.communicate(b"stop")
+        with self._closing:
+            if not self._running:
+                return
+            self.hang_up()
+            if not self._busy:
+                with suppress(subprocess.TimeoutExpired):  # lets the user's files flush
+                    self._supervisor.wait(grace_seconds)
+            self._running = self._busy = False
+            self._supervisor.communicate(b"stop")

@@ -21,7 +21,7 @@ from steadyrl.tasks.placeholders import (
     MARKER,
     inline_image,
     listed,
-    load_pictures,
+    load_images,
     looks_like_an_image,
     place_images,
 )
@@ -83,7 +83,7 @@ class TaskMaker:
         images = place_images(messages, _slots(messages, slots), given) if given or slots else []
         folder = Path(self._data.image_folder or row.folder or self._folder)
         columns.pop("prompt", None)
-        return Task(index, row.place, prompt, tuple(messages), columns, load_pictures(images, folder))
+        return Task(index, row.place, prompt, tuple(messages), columns, load_images(images, folder))
 
     def _take_images(self, columns: dict[str, Any]) -> list[Any]:
         """Only their paths stay in the columns, which are copied for every rollout that a reward scores."""

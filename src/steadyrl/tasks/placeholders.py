@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.core.text import counted
-from steadyrl.tasks.images import MAX_IMAGES_PER_ROW, to_picture
+from steadyrl.tasks.images import MAX_IMAGES_PER_ROW, to_image_ref
 
 MARKER = "<image>"  # as EasyR1, verl and LLaVA write an image's place in text
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
@@ -55,11 +55,11 @@ def _is_a_cell(value: Any) -> bool:
     return isinstance(value, Mapping) and value.keys() == {"bytes", "path"}
 
 
-def load_pictures(values: Sequence[Any], folder: Path) -> tuple[Picture, ...]:
+def load_images(values: Sequence[Any], folder: Path) -> tuple[ImageRef, ...]:
     if len(values) > MAX_IMAGES_PER_ROW:
         raise ValueError(f"the row has {len(values):,} images, over the limit of {MAX_IMAGES_PER_ROW}. Remove some.")
     try:
-        return tuple(to_picture(value, folder) for value in values)
+        return tuple(to_image_ref(value, folder) for value in values)
     except ValueError as error:
         fix = "Mend it, or set data.image_folder" if str(error).endswith("exist") else "Replace it, or remove the row"
         raise ValueError(f"{error}. {fix}.") from None

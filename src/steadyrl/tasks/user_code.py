@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import random
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -64,3 +65,9 @@ def _import_file(path: str) -> ModuleType:
     # Compiled from the source each time: cached bytecode can miss an edit made within the same second.
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)

@@ -1,1 +1,1 @@
-"""The loop and what surrounds it: evaluation, checkpoints, trackers and verification."""
+"""The loop and what surrounds it: sources, evaluation, checkpoints and trackers."""

@@ -3,24 +3,27 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
+from steadyrl.backends.backend import Backend
 from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
 from steadyrl.core.run_folder import RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
+from steadyrl.model.chat import Chat
 from steadyrl.model.weights import save_weights
 from steadyrl.tasks.order import Cursor
-from steadyrl.training.trainer import BaseTrainer
 
 FORMAT_VERSION = 2
 
 
-def checkpoint_path(folder: RunFolder, step: int) -> Path:
-    return folder.checkpoints / f"step-{step:06d}"
+@dataclass(frozen=True)
+class Progress:
+    steps_done: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
@@ -28,56 +31,69 @@ def saved_steps(folder: RunFolder) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def save_checkpoint(trainer: BaseTrainer, path: Path) -> None:
-    state = {
-        "format_version": FORMAT_VERSION,
-        "step": trainer.steps_done,
-        "cursor": asdict(trainer.cursor),
-        "counters": asdict(trainer.counters),
-        "trainer": trainer.setup.recipe.run.trainer,
-    }
-    with _writing(path) as draft:
-        _save_weights(trainer, draft, merge_adapter=False)
-        trainer.save_optimizer(draft)
-        (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
+class Checkpoints:
+    def __init__(self, folder: RunFolder, backend: Backend, chat: Chat) -> None:
+        self._folder, self._backend, self._chat, self._recipe = folder, backend, chat, backend.config.recipe
 
+    def path(self, step: int) -> Path:
+        return self._folder.checkpoints / f"step-{step:06d}"
 
-def save_final(trainer: BaseTrainer, path: Path) -> None:
-    with _writing(path) as draft:
-        _save_weights(trainer, draft, merge_adapter=trainer.setup.recipe.model.export == "merged")
+    def steps(self) -> list[int]:
+        return saved_steps(self._folder)
 
+    def save(self, progress: Progress) -> None:
+        state = {
+            "format_version": FORMAT_VERSION,
+            "step": progress.steps_done,
+            "cursor": asdict(progress.cursor),
+            "counters": asdict(self._backend.counters),
+            "trainer": self._recipe.run.trainer,
+        }
+        with _writing(self.path(progress.steps_done)) as draft:
+            self._save_weights(draft, merge_adapter=False)
+            self._backend.save_optimizer(draft)
+            (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
 
-def _save_weights(trainer: BaseTrainer, folder: Path, merge_adapter: bool) -> None:
-    with trainer.whole_policy(only_trained=trainer.policy.adapter is not None and not merge_adapter) as policy:
-        save_weights(policy, folder, merge_adapter)
-    trainer.setup.chat.save(folder)
+    def save_final(self) -> None:
+        with _writing(self._folder.final) as draft:
+            self._save_weights(draft, merge_adapter=self._recipe.model.export == "merged")
 
+    def _save_weights(self, path: Path, merge_adapter: bool) -> None:
+        only_trained = self._backend.policy.adapter is not None and not merge_adapter
+        with self._backend.whole_policy(only_trained) as policy:
+            save_weights(policy, path, merge_adapter)
+        self._chat.save(path)
 
-def restore_checkpoint(trainer: BaseTrainer, path: Path) -> None:
-    state = read_versioned(path / "state.json", FORMAT_VERSION)
-    if (began := state.get("trainer", "steadyrl")) != trainer.setup.recipe.run.trainer:
-        raise InputError(
-            f"{path} holds the optimiser of the {began} trainer. Resume with --trainer {began}, "
-            f"or start a new run from its weights."
-        )
-    try:
-        trainer.restore_weights(path)
-        trainer.restore_optimizer(path, Counters(**state["counters"]))
-    except (InputError, CheckpointException) as error:
-        raise InputError(
-            f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
-            "Resume with the model that the run began with, or remove that checkpoint to fall back on an earlier one."
-        ) from None
-    trainer.steps_done = state["step"]
-    trainer.cursor = Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"]))
+    def restore_last(self) -> Progress:
+        if not self.steps():
+            return Progress()
+        path = self.path(self.steps()[-1])
+        state = read_versioned(path / "state.json", FORMAT_VERSION)
+        trainer = state.get("trainer", "steadyrl")
+        if trainer != self._recipe.run.trainer:
+            raise InputError(
+                f"{path} holds the optimiser of the {trainer} trainer. Resume with --trainer {trainer}, "
+                f"or start a new run from its weights."
+            )
+        try:
+            self._backend.restore_weights(path)
+            self._backend.restore_optimizer(path, Counters(**state["counters"]))
+        except (InputError, CheckpointException) as error:
+            raise InputError(
+                f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
+                "Resume with the model that the run began with, "
+                "or remove that checkpoint to fall back on an earlier one."
+            ) from None
+        return Progress(state["step"], Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"])))
 
-
-def prune(folder: RunFolder, keep_last: int, kept_steps: Collection[int]) -> None:
-    """A checkpoint that a link names stays too."""
-    for path in (checkpoint_path(folder, step) for step in saved_steps(folder)[:-keep_last] if step not in kept_steps):
-        if path.resolve() not in (folder.best.resolve(), folder.before_onset.resolve()):
-            with folder.writing():
-                remove_folder(path)
+    def prune(self, kept_steps: Collection[int]) -> None:
+        """A checkpoint that a link names stays too."""
+        folder = self._folder
+        for step in self.steps()[: -self._recipe.run.keep_last]:
+            is_linked = self.path(step).resolve() in (folder.best.resolve(), folder.before_onset.resolve())
+            if step not in kept_steps and not is_linked:
+                with folder.writing():
+                    remove_folder(self.path(step))
 
 
 @contextmanager

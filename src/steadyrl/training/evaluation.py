@@ -8,7 +8,8 @@ from itertools import islice
 
 from steadyrl.core.episodes import Episode, Group, Task, text_of
 from steadyrl.core.results import Evaluation, Example
-from steadyrl.sampling.sampler import Sampler
+from steadyrl.inference.engine import Engine
+from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.training.records import mean, reward_means
 from steadyrl.training.setup import Setup
@@ -22,7 +23,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | None) -> tuple[Evaluation, list[Group]]:
+def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | None) -> tuple[Evaluation, list[Group]]:
     """Also returns the first few groups, for the log."""
     recipe, samples = setup.recipe, setup.recipe.eval.samples_per_task
     pass_reward = recipe.full_marks if recipe.eval.pass_reward is None else recipe.eval.pass_reward
@@ -33,7 +34,7 @@ def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | 
     first_groups: list[Group] = []
     outcomes: Counter[str] = Counter()
     count = truncated = unscored = 0
-    for group in _scored_groups(setup, sampler, tasks, step or 0):
+    for group in _scored_groups(setup, engine, tasks, step or 0):
         count += 1
         if count <= max(EXAMPLES, recipe.run.logged_groups_per_step):
             first_groups.append(group)
@@ -64,15 +65,13 @@ def evaluate_policy(setup: Setup, sampler: Sampler, tasks: TaskSet, step: int | 
     return evaluation, first_groups[: recipe.run.logged_groups_per_step]
 
 
-def _scored_groups(setup: Setup, sampler: Sampler, tasks: TaskSet, steps_done: int) -> Iterator[Group]:
+def _scored_groups(setup: Setup, engine: Engine, tasks: TaskSet, steps_done: int) -> Iterator[Group]:
     """The seeds are the same at every step, so two evaluations differ by the weights and not by luck."""
     recipe, samples = setup.recipe, setup.recipe.eval.samples_per_task
     remaining = islice(tasks, recipe.eval.max_tasks)
     while part := list(islice(remaining, max(1, ROLLOUTS_AT_ONCE // samples))):
-        groups = setup.rollouts.roll_out(sampler, part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"))
-        per_call = max(1, setup.plan.rollouts_per_step // samples)  # a reward's deadline was chosen with a step in mind
-        for first in range(0, len(groups), per_call):
-            yield from setup.scorer.score(groups[first : first + per_call], steps_done, setup.plan.steps)
+        request = RolloutRequest(part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"), steps_done)
+        yield from RolloutRound(setup.rollouts, engine, request).result()
 
 
 def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:
@@ -80,7 +79,8 @@ def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:
 
 
 def _example(task: Task, episode: Episode) -> Example:
-    if (play := episode.play) is None:
+    play = episode.play
+    if play is None:
         return Example(text_of(task.messages[-1]), episode.text, episode.reward)
     said = (text for exchange in play.exchanges for text in (exchange.reply.strip(), exchange.observation) if text)
     return Example(play.goal, " -> ".join(said), episode.reward)

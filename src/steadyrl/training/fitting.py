@@ -1,26 +1,30 @@
 """Checks every task against the model before its weights load: that its prompt fits, and that its images are shown."""
 
-from dataclasses import replace
-
-from steadyrl.core.episodes import Task, text_of
+from steadyrl.core.episodes import text_of
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
 from steadyrl.model.chat import Chat
-from steadyrl.sampling.rollouts import PromptLimit
-from steadyrl.tasks.agents.game import Game, Style
+from steadyrl.rollout.groups import Environments, PromptLimit, as_first_shown
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 
 LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
 
 
-def fitting(
-    tasks: TaskSet, recipe: Recipe, style: Style | None, limit: PromptLimit, chat: Chat, new_tokens: int, notify: Notify
+def fitting_tasks(
+    tasks: TaskSet,
+    recipe: Recipe,
+    envs: Environments | None,
+    limit: PromptLimit,
+    chat: Chat,
+    new_tokens: int,
+    notify: Notify,
 ) -> TaskSet:
     """Render every prompt once. A prompt is never cut short: a row that is too long is refused or dropped."""
-    if (context := limit.context_tokens) is not None and new_tokens >= context:
+    context = limit.context_tokens
+    if context is not None and new_tokens >= context:
         raise InputError(f"max_new_tokens is {new_tokens}, which fills the model's context of {context}. Lower it.")
     most = limit.tokens(new_tokens)
     origin = f"the model's context of {context}, less max_new_tokens"
@@ -29,8 +33,16 @@ def fitting(
     dropped: set[int] = set()
     first = ""
     for task in tasks:
-        shown = _as_first_shown(task, recipe, style, chat)
-        if shown and (tokens := chat.tokens_if_over(shown, most)):
+        if (
+            envs is None
+            and chat.sees_images
+            and not task.images
+            and any(MARKER in text_of(one) for one in task.messages)
+        ):
+            raise InputError(f"{task.place}: the prompt has {MARKER}, and the row has no image. Set data.image_column.")
+        shown = as_first_shown(task, envs, chat)
+        tokens = shown and chat.tokens_if_over(shown, most)
+        if tokens:
             first = (
                 first or f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
             )
@@ -46,17 +58,6 @@ def fitting(
         Finding("rows-dropped", "warning", f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}")
     )
     return TaskSet(task for task in tasks if task.index not in dropped)
-
-
-def _as_first_shown(task: Task, recipe: Recipe, style: Style | None, chat: Chat) -> Task | None:
-    """An agent's prompt with its wording, and as yet without an observation. None if that leaves nothing."""
-    if recipe.env is None or style is None:
-        if chat.sees_images and not task.images and any(MARKER in text_of(message) for message in task.messages):
-            raise InputError(f"{task.place}: the prompt has {MARKER}, and the row has no image. Set data.image_column.")
-        return task
-    view = Game(task, recipe.env, style, 0).view()
-    messages = tuple(map(chat.defused, view.messages))
-    return replace(task, messages=messages, images=view.images) if any(map(text_of, messages)) else None
 
 
 def doubts_about_images(tasks: TaskSet, recipe: Recipe, shows_images: bool) -> list[Finding]:

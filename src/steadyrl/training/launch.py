@@ -1,114 +1,155 @@
 """Starts or resumes a run: checks first, then loads, and touches the run folder last."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadyrl.backends.trl.options import OWN_CONFIG_KEY, TrlOptions
 from steadyrl.core.errors import InputError
 from steadyrl.core.files import remove_folder
-from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import RunResult
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.yaml_text import dump_yaml
+from steadyrl.training.arguments import Job
 from steadyrl.training.callbacks import Callbacks
 from steadyrl.training.provenance import changes, describe_plan, describe_start
 from steadyrl.training.setup import Setup, prepare
 from steadyrl.training.trackers import make_trackers
 
 if TYPE_CHECKING:
-    from steadyrl.model.policy import Policy
-    from steadyrl.training.trainer import BaseTrainer
+    from steadyrl.backends.backend import Backend
+    from steadyrl.backends.distributed.rpc import Rpc
+    from steadyrl.training.run import TrainingRun
 
 
-OWN_CONFIG_KEY = "trl_config"  # among a run's learning settings, if it has a GRPOConfig of the user's
+@dataclass(frozen=True)
+class Launch:
+    job: Job
+    callbacks: Callbacks
+    resume: bool
+    allow_changes: bool
+    trl_config: Any  # the user's own GRPOConfig, if any
 
 
-class Engine:
-    """What makes a run's updates: our own learner, unless a bridge puts another in its place."""
+def launch(request: Launch) -> RunResult:
+    """On several devices only rank 0 makes the run. However it ends, every rank ends likewise."""
+    recipe = request.job.recipe
+    if recipe.run.devices == 1:
+        return _lead(request, rpc=None)
+    if recipe.run.trainer == "trl":
+        raise InputError("Training through TRL takes one device. Use --devices 1, or steadyrl's own trainer.")
+    from steadyrl.backends.distributed.rendezvous import join_ranks
+    from steadyrl.backends.distributed.rpc import Rpc, follow
 
-    resume_options = ""  # that the command which continues a run needs
-
-    def check(self, setup: Setup, notify: Notify) -> dict[str, Any]:
-        """Runs before the weights load. Returns any settings beyond the recipe's that alter what is learned."""
-        return {}
-
-    def load_trainer(self, setup: Setup, notify: Notify) -> "BaseTrainer":
-        from steadyrl.model.loading import load_policy
-
-        return self.make_trainer(setup, load_policy(setup.recipe, setup.card, notify), notify)
-
-    def make_trainer(self, setup: Setup, policy: "Policy", notify: Notify) -> "BaseTrainer":
-        from steadyrl.training.trainer import Trainer
-
-        return Trainer(setup, policy, notify)
+    with join_ranks(recipe.run.devices, recipe.model) as group:
+        if group.rank:
+            return follow(group)
+        rpc = Rpc(group, request.callbacks.notify)
+        with rpc.dismissing_on_failure():
+            result = _lead(request, rpc)
+        rpc.dismiss(result)
+        return result
 
 
-def launch(
-    recipe: Recipe,
-    engine: Engine,
-    objects: Mapping[str, Any],
-    callbacks: Callbacks,
-    folder: RunFolder,
-    recipe_file: Path | None,
-    resume: bool,
-    allow_changes: bool,
-) -> RunResult:
+def _lead(request: Launch, rpc: "Rpc | None") -> RunResult:
+    job, callbacks = request.job, request.callbacks
+    trl = TrlOptions(job.recipe, request.trl_config) if job.recipe.run.trainer == "trl" else None
+    if trl:
+        job = replace(job, recipe=trl.recipe)
+    folder = RunFolder(_output(job, request.resume))
     try:
-        folder.check(resume)
-        for tracker in make_trackers(recipe, callbacks.notify):
+        folder.check(request.resume)
+        for tracker in make_trackers(job.recipe, callbacks.notify):
             callbacks.add(tracker)
-        with prepare(recipe, objects, callbacks) as setup:
-            return _run(setup, engine, callbacks, folder, describe_start(recipe_file), resume, allow_changes)
+        with prepare(job.recipe, job.objects, callbacks) as setup:
+            from steadyrl.backends.local import LocalBackend
+            from steadyrl.backends.probe import load_policy
+            from steadyrl.training.loop import train, train_on_trl
+
+            description = _describe(request, setup, folder, trl.check(setup.plan, callbacks.notify) if trl else {})
+            config = setup.backend_config(callbacks.notify)
+            if rpc:
+                from steadyrl.backends.distributed.backend import DistributedBackend
+
+                backend: LocalBackend = DistributedBackend(config, rpc)
+            elif trl:
+                on_trl = trl.make_backend(config, load_policy(setup.recipe, setup.info, callbacks.notify))
+                return train_on_trl(_open_run(request, setup, on_trl, folder, description, trl.resume_flags), on_trl)
+            else:
+                backend = LocalBackend(config, load_policy(setup.recipe, setup.info, callbacks.notify))
+            return train(_open_run(request, setup, backend, folder, description), backend)
     finally:
         folder.release()
 
 
-def _run(
-    setup: Setup,
-    engine: Engine,
-    callbacks: Callbacks,
-    folder: RunFolder,
-    start: dict[str, Any],
-    resume: bool,
-    allow_changes: bool,
-) -> RunResult:
-    from steadyrl.training.checkpoints import checkpoint_path, restore_checkpoint, saved_steps
-    from steadyrl.training.loop import Loop
+def _describe(request: Launch, setup: Setup, folder: RunFolder, trl_settings: dict[str, Any]) -> dict[str, Any]:
+    """What run.json is to hold. A resume that would lose work, or alter learning unasked, is refused here."""
+    from steadyrl.training.checkpoints import saved_steps
 
-    planned = describe_plan(setup, engine.check(setup, callbacks.notify))
-    description: dict[str, Any] = start | planned | {"restarts": []}
+    start, planned = describe_start(request.job.file), describe_plan(setup, trl_settings)
+    if not (request.resume and folder.holds_a_run):
+        if request.resume:
+            message = f"{folder.path} holds no run yet, so a new one starts."
+            request.callbacks.notify(Finding("nothing-to-resume", "note", message))
+        return start | planned | {"restarts": []}
     step = max(saved_steps(folder), default=0)
-    if continues := resume and folder.holds_a_run:
-        _refuse_a_loss(folder, step, setup.plan.steps)
-        before = folder.read_description()
-        if OWN_CONFIG_KEY in before["learning_settings"].keys() - planned["learning_settings"].keys():
-            raise InputError(
-                f"{folder.path} began with your own GRPOConfig. Pass it again, with --trl-config or trl_config."
-            )
-        changed = changes(before["learning_settings"], description["learning_settings"])
-        _confirm(changed, allow_changes or not any(folder.read("metrics")), callbacks)
-        restart = start | {"after_step": step, "changes": changed}
-        description = before | planned | {"restarts": [*before["restarts"], restart]}
-    elif resume:
-        callbacks.notify(Finding("nothing-to-resume", "note", f"{folder.path} holds no run yet, so a new one starts."))
+    _refuse_a_loss(folder, step, setup.plan.steps)
+    before = folder.read_description()
+    if OWN_CONFIG_KEY in before["learning_settings"].keys() - planned["learning_settings"].keys():
+        raise InputError(
+            f"{folder.path} began with your own GRPOConfig. Pass it again, with --trl-config or trl_config."
+        )
+    changed = changes(before["learning_settings"], planned["learning_settings"])
+    _confirm(changed, request.allow_changes or not any(folder.read("metrics")), request.callbacks)
+    return before | planned | {"restarts": [*before["restarts"], start | {"after_step": step, "changes": changed}]}
 
-    trainer = engine.load_trainer(setup, callbacks.notify)
-    folder.claim(continues)
-    trainer.check_folder(folder.path)
-    if step:
-        restore_checkpoint(trainer, checkpoint_path(folder, step))
-    network = trainer.policy.network
-    description["device"], description["shares_prefix"] = str(network.device), trainer.policy.path.shares_prefix
+
+def _open_run(
+    request: Launch,
+    setup: Setup,
+    backend: "Backend",
+    folder: RunFolder,
+    description: dict[str, Any],
+    resume_flags: str = "",
+) -> "TrainingRun":
+    from steadyrl.training.checkpoints import Checkpoints
+    from steadyrl.training.run import TrainingRun
+
+    folder.claim(resume=bool(description["restarts"]))
+    backend.check_folder(folder.path)
+    progress = Checkpoints(folder, backend, setup.chat).restore_last()
+    step, policy = progress.steps_done, backend.policy
+    description = description | {"device": str(policy.network.device), "shares_prefix": policy.attention.shares_prefix}
     saved_recipe = setup.recipe.model_dump(mode="json")
     saved_recipe["run"]["output"] = str(folder.path)
     with folder.writing():
         folder.rewind(step or None)
         if step < setup.plan.steps and folder.final.exists():  # the run is being extended, so this is final no more
-            remove_folder(aside := folder.path / f"final-step-{step:06d}")
+            aside = folder.path / f"final-step-{step:06d}"
+            remove_folder(aside)
             folder.final.rename(aside)
     folder.describe(description, dump_yaml(saved_recipe))
-    return Loop(trainer, folder, callbacks, engine.resume_options).run()
+    return TrainingRun(setup, backend, folder, request.callbacks, progress, resume_flags)
+
+
+def _output(job: Job, resume: bool) -> Path:
+    output = job.recipe.run.output
+    if resume and job.file and job.file.name == "recipe.yaml":
+        # A run's own recipe means the folder that it lies in, wherever that has been moved or copied to.
+        own = RunFolder(job.file.absolute().parent)
+        if own.holds_a_run and output == load_recipe(job.file).run.output:
+            return own.path
+    if output is not None:
+        return Path(output)
+    if resume:
+        raise InputError("run.output is not set, so there is no telling which run to resume. Give its recipe.yaml.")
+    stem = f"{job.file.stem if job.file else 'run'}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path.cwd() / "runs" / (stem + (f"-{copy}" if copy > 1 else "")) for copy in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _refuse_a_loss(folder: RunFolder, saved_step: int, steps: int) -> None:

@@ -21,7 +21,7 @@ from steadyrl.training.setup import Setup
 
 _LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
 _HARMLESS = (*HARMLESS_KEYS["resources"], *HARMLESS_KEYS["none"])
-_HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate")
+_HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate", "overlap")
 
 
 def learning_settings(setup: Setup) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     for key in ("model.name", "model.adapter"):
         if settings[key] and Path(settings[key]).is_dir():
             settings[key] = f"a folder with content {_weights_digest(Path(settings[key]))}"
-    settings["model.revision"] = getattr(setup.card.config, "_commit_hash", None) or recipe.model.revision
+    settings["model.revision"] = getattr(setup.info.config, "_commit_hash", None) or recipe.model.revision
     if recipe.optimizer.schedule != "constant":  # only then does the length of the run shape its steps
         settings["run.steps"] = setup.plan.steps
     return settings

@@ -6,10 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
+from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Ending, Episode, Group, Play
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.learning.advantages import Rollout
-from steadyrl.training.collection import Collected
+from steadyrl.learning.learner import UpdateMetrics
+from steadyrl.training.sources import RolloutBatch
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -23,31 +25,40 @@ def reward_means(episodes: Sequence[Episode]) -> dict[str, float | None]:
     return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
 
 
-def sampling_metrics(collected: Collected) -> dict[str, float | None]:
+def step_metrics(step: int, batch: RolloutBatch, update: UpdateMetrics, backend: Backend) -> dict[str, float | None]:
+    epoch = (batch.cursor.drawn - len(batch.cursor.waiting)) / backend.config.plan.tasks
+    metrics = {"step": step, "epoch": epoch} | _sampling_metrics(batch) | asdict(update)
+    if backend.config.vllm:
+        return metrics | {"stale_steps": int(batch.was_ahead), "sync_seconds": backend.publish_seconds}
+    del metrics["logprob_gap_mean"]
+    return metrics
+
+
+def _sampling_metrics(batch: RolloutBatch) -> dict[str, float | None]:
     """Over all that was sampled, so that dynamic sampling does not flatter the reward."""
-    episodes = [episode for group in collected.sampled for episode in group.episodes]
+    episodes = [episode for group in batch.sampled for episode in group.episodes]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     tokens = sum(episode.sampled_tokens for episode in episodes)
-    verdicts = collected.verdicts
+    total_logprob = sum(sum(turn.logprobs) for episode in episodes for turn in episode.turns)
+    verdicts = batch.verdicts
     return {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         **{f"rewards/{name}": value for name, value in reward_means(episodes).items()},
-        "prompts": len(collected.sampled),
-        "prompts_kept": len(collected.kept),
+        "prompts": len(batch.sampled),
+        "prompts_kept": batch.kept_groups,
         "rollouts": len(episodes),
         "rollouts_unscored": len(episodes) - len(rewards),
-        "greedy_rollouts": sum(group.greedy is not None for group in collected.sampled),
-        "sampling_rounds": collected.rounds,
+        "greedy_rollouts": sum(group.greedy is not None for group in batch.sampled),
+        "sampling_rounds": batch.rounds,
         "groups_all_right": verdicts.count("all_right"),
         "groups_all_wrong": verdicts.count("all_wrong"),
         "no_signal_share": 1 - verdicts.count("mixed") / len(verdicts),
         "completion_tokens": tokens,
         "completion_length": tokens / len(episodes),
         "truncated_share": mean(episode.truncated for episode in episodes),
-        "entropy": -sum(sum(turn.logprobs) for episode in episodes for turn in episode.turns) / tokens
-        if tokens
-        else None,
+        "recomputed_tokens": batch.recomputed_tokens,
+        "entropy": -total_logprob / tokens if tokens else None,
         **_agent_metrics([episode.play for episode in episodes if episode.play]),
     }
 
@@ -62,11 +73,9 @@ def _agent_metrics(plays: Sequence[Play]) -> dict[str, float | None]:
     }
 
 
-def image_name(picture: Picture) -> str:
+def image_name(image: ImageRef) -> str:
     """A file is named by its path. Any other image is kept with the run, under its digest."""
-    return (
-        str(picture.source) if isinstance(picture.source, Path) else f"images/{picture.digest}.{picture.format.lower()}"
-    )
+    return str(image.source) if isinstance(image.source, Path) else f"images/{image.digest}.{image.format.lower()}"
 
 
 def logged_images(groups: Sequence[Group]) -> dict[str, bytes]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from steadyrl.audit.frameworks.keys import Effect
 from steadyrl.audit.history.comparison import Difference, Kind
-from steadyrl.audit.history.effects import Judge, Setup
+from steadyrl.audit.history.effects import Judge, KnownFramework
 from steadyrl.audit.history.repository import Commit
-from steadyrl.audit.history.walk import Step
+from steadyrl.audit.history.walk import RevisionDiff
 from steadyrl.core.files import to_json
 from steadyrl.core.text import is_secret_key, without_secrets
 
@@ -45,7 +45,7 @@ class Edit:
     changes: tuple[Change, ...]
 
 
-def edit_of(step: Step, setup: Setup) -> Edit:
+def edit_of(step: RevisionDiff, setup: KnownFramework) -> Edit:
     judge = Judge(setup, step.before, step.after, step.commit.day)
     changes = tuple(_change(step.commit, one, judge, step.after.path) for one in step.differences)
     return Edit(step.commit, step.after.path, step.before_sha, step.before.path, changes)

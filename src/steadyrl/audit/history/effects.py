@@ -38,7 +38,7 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Setup:
+class KnownFramework:
     """What is known of the framework from outside the revisions."""
 
     framework: str | None
@@ -48,7 +48,7 @@ class Setup:
 class Judge:
     """For the differences between two snapshots."""
 
-    def __init__(self, setup: Setup, before: Snapshot, after: Snapshot, day: str | None) -> None:
+    def __init__(self, setup: KnownFramework, before: Snapshot, after: Snapshot, day: str | None) -> None:
         self._setup, self._snapshots, self._day = setup, (before, after), day
         self._sheets = functools.cache(self._work_out)
 

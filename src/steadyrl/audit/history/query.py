@@ -9,7 +9,7 @@ from steadyrl.audit.frameworks.keys import Keys
 from steadyrl.audit.history.access import Access, open_repository, path_in
 from steadyrl.audit.history.changes import BY_IMPORTANCE, Change, Edit, edit_of, masked, shown
 from steadyrl.audit.history.comparison import alike
-from steadyrl.audit.history.effects import Setup
+from steadyrl.audit.history.effects import KnownFramework
 from steadyrl.audit.history.repository import Repository, commits_touching
 from steadyrl.audit.history.selection import Lineage, lineage_in_the_past, lineage_today, matching, no_such_setting
 from steadyrl.audit.history.snapshot import Snapshot, SnapshotReader
@@ -82,7 +82,7 @@ class Query:
         model = framework_named(name) if name else None
         if version and not model:
             raise InputError(f"The framework of {self.today.path} is not recognised. Name it with --framework.")
-        setup = Setup(
+        setup = KnownFramework(
             model.name if model else None, choose_release(model, version).number if model and version else None
         )
         walk = Walk(self.reader, model.keys if model else Keys({}, {}, {}), self.findings.append)

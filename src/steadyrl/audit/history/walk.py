@@ -14,7 +14,7 @@ from steadyrl.core.findings import Finding, Notify
 
 
 @dataclass(frozen=True)
-class Step:
+class RevisionDiff:
     commit: Commit
     before_sha: str | None  # its parent, or the nearest ancestor at which the file parses
     before: Snapshot
@@ -34,7 +34,7 @@ class Walk:
         self._waiting: dict[frozenset[object], list[tuple[Commit, Snapshot]]] = defaultdict(list)
         self._overruled: set[tuple[str, str]] = set()  # a commit, and a key whose change never left its branch
 
-    def steps(self, head: str, state: Snapshot, since: str | None) -> Iterator[Step]:
+    def steps(self, head: str, state: Snapshot, since: str | None) -> Iterator[RevisionDiff]:
         log, watched, self._names = self._repository.log(since), set(state.files), [state.path]
         log.watch(watched, head)
         seen: set[str] = set()
@@ -83,7 +83,7 @@ class Walk:
             before = self._at(parent, unchanged)
         return before
 
-    def _compare(self, commit: Commit, after: Snapshot, befores: Mapping[str, Snapshot]) -> Iterator[Step]:
+    def _compare(self, commit: Commit, after: Snapshot, befores: Mapping[str, Snapshot]) -> Iterator[RevisionDiff]:
         """A revision that does not parse is passed over, and what it changed counts for the one that mends it."""
         newer = [(commit, after)]
         if after.fault:
@@ -104,7 +104,7 @@ class Walk:
                 if (one.sha, difference.key) not in self._overruled
                 and (difference.key in undone or not _came_from(difference, [other for _, other in others]))
             ]
-            yield Step(one, sha, before, snapshot, tuple(kept))
+            yield RevisionDiff(one, sha, before, snapshot, tuple(kept))
 
     def _known(self, differences: list[Difference], before: Snapshot, after: Snapshot) -> list[Difference]:
         """Where only one side lacks a base, that base's keys are unknown there, and not absent."""

@@ -12,12 +12,12 @@ from steadyrl.audit.frameworks.catalogue import framework_named
 from steadyrl.audit.frameworks.keys import Effect, Version, parse_version
 from steadyrl.audit.history.changes import BY_IMPORTANCE, Change, masked
 from steadyrl.audit.history.comparison import Difference, same
-from steadyrl.audit.history.effects import Judge, Setup
+from steadyrl.audit.history.effects import Judge, KnownFramework
 from steadyrl.audit.history.git import Git
 from steadyrl.audit.history.query import history
 from steadyrl.audit.history.repository import commits_touching
 from steadyrl.audit.history.snapshot import Snapshot
-from steadyrl.audit.logs.run import Run
+from steadyrl.audit.logs.run import LoggedRun
 from steadyrl.core.errors import SteadyError
 
 MAX_FILES = 50  # searched for the settings, where the run does not say which was its config
@@ -63,7 +63,7 @@ class Comparison:
     notes: tuple[str, ...]
 
 
-def compare_runs(good: Run, run: Run, repository: Path | None) -> Comparison:
+def compare_runs(good: LoggedRun, run: LoggedRun, repository: Path | None) -> Comparison:
     notes = [
         f"{one.name} records no {what}, so they are not compared."
         for one in (good, run)
@@ -82,14 +82,14 @@ def _ordered(changes: Sequence[Changed]) -> tuple[Changed, ...]:
     return tuple(sorted(changes, key=lambda change: BY_IMPORTANCE.index(change.effect)))
 
 
-def config_of(run: Run) -> Config:
+def config_of(run: LoggedRun) -> Config:
     settings, origin = Settings(), Origin("file", run.name)
     for key, value in run.provenance.settings.items():
         settings.put(key, value, origin)
     return Config(run.framework or "", settings, origin)
 
 
-def version_of(run: Run) -> Version | None:
+def version_of(run: LoggedRun) -> Version | None:
     """As recorded, or else the last whose new keys are all in the config, which trainers print whole."""
     if run.framework is None or run.framework in run.provenance.versions:
         return parse_version(run.provenance.versions.get(run.framework or "", ""))
@@ -99,11 +99,11 @@ def version_of(run: Run) -> Version | None:
     return max((version for _, version in framework.dated if version < unseen), default=None)
 
 
-def _settings(good: Run, run: Run) -> Iterator[Changed]:
+def _settings(good: LoggedRun, run: LoggedRun) -> Iterator[Changed]:
     if not (good.provenance.settings and run.provenance.settings and good.framework == run.framework):
         return
     before, after = (Snapshot("", {}, dict(one.settings.leaves()), (one,)) for one in map(config_of, (good, run)))
-    judge = Judge(Setup(run.framework, version_of(run)), before, after, None)
+    judge = Judge(KnownFramework(run.framework, version_of(run)), before, after, None)
     for key in dict.fromkeys([*after.values, *before.values]):
         old, new = before.values.get(key), after.values.get(key)
         values = [one.value if one else None for one in (old, new)]
@@ -112,7 +112,7 @@ def _settings(good: Run, run: Run) -> Iterator[Changed]:
             yield Changed(key, masked(key, values[0]), masked(key, values[1]), judgement.effect, judgement.reason)
 
 
-def _versions(good: Run, run: Run) -> Iterator[Changed]:
+def _versions(good: LoggedRun, run: LoggedRun) -> Iterator[Changed]:
     before, after = good.provenance.versions, run.provenance.versions
     for name in dict.fromkeys([*after, *before]) if before and after else ():
         if before.get(name) != after.get(name) and name in _LEARNING_LIBRARIES:
@@ -123,7 +123,9 @@ def _versions(good: Run, run: Run) -> Iterator[Changed]:
             yield Changed(name, before.get(name), after.get(name), "unknown", "it is a library")
 
 
-def _with_commits(settings: list[Changed], good: Run, run: Run, given: Path | None, notes: list[str]) -> list[Changed]:
+def _with_commits(
+    settings: list[Changed], good: LoggedRun, run: LoggedRun, given: Path | None, notes: list[str]
+) -> list[Changed]:
     old, new = good.provenance.git_commit, run.provenance.git_commit
     if not (isinstance(old, str) and isinstance(new, str)):
         notes.append("The runs did not both record a git commit, so no commits are named.")
@@ -159,7 +161,7 @@ def _changes_between(git: Git, ends: tuple[str, str], recipe: str | None) -> Ite
 
 
 def _blamed(
-    one: Changed, changes: Sequence[Change], git: Git, ends: tuple[str, str], run: Run, is_sure: bool
+    one: Changed, changes: Sequence[Change], git: Git, ends: tuple[str, str], run: LoggedRun, is_sure: bool
 ) -> Changed:
     def is_meant(change: Change) -> bool:
         # A recipe may give a section in short, as in `algorithm: dapo`, and a list is one value.

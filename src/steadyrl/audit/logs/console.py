@@ -31,13 +31,13 @@ _OUR_KEYS = {"reward": "reward", "length": "completion_length", "grad norm": "gr
 
 
 def read_console(lines: Iterable[str], recorder: Recorder) -> None:
-    console = _Console(recorder)
+    console = _ConsoleParser(recorder)
     for line in lines:
         console.read(line)
     console.finish()
 
 
-class _Console:
+class _ConsoleParser:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._trl = recorder, TrlConsole(recorder)
         self._speaker = ""  # Ray's prefix of the process whose block of lines is being read

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from steadyrl.audit.logs.detectors.verdict import Verdict, examine
 from steadyrl.audit.logs.reader import read_runs
-from steadyrl.audit.logs.run import Run, Symptom
+from steadyrl.audit.logs.run import LoggedRun, Symptom
 
 if TYPE_CHECKING:
     from steadyrl.audit.logs.baseline import Comparison
@@ -17,7 +17,7 @@ Place = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    run: Run
+    run: LoggedRun
     verdict: Verdict
     onset_step: int | None
     findings: tuple[Symptom, ...]
@@ -34,7 +34,7 @@ def diagnose(log: Place, *, baseline: Place | None = None, repository: Place | N
     return [_diagnosis(run, os.fspath(log), good, None if repository is None else Path(repository)) for run in runs]
 
 
-def _diagnosis(run: Run, file: str, good: Run | None, repository: Path | None) -> Diagnosis:
+def _diagnosis(run: LoggedRun, file: str, good: LoggedRun | None, repository: Path | None) -> Diagnosis:
     examination, comparison = examine(run), None
     if good:
         from steadyrl.audit.logs.baseline import compare_runs

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import RunError
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.core.text import printable, without_secrets
 
 COUNT = 3
@@ -86,7 +86,7 @@ def _text(value: Any) -> str:
 def _embedded(path: Path) -> str | None:
     """Drawn anew, so that the page holds pixels and nothing else of the file."""
     try:
-        image = Picture.checked(path).open()
+        image = ImageRef.checked(path).open()
     except (ValueError, RunError):  # not kept
         return None
     image.thumbnail((IMAGE_EDGE_PIXELS, IMAGE_EDGE_PIXELS))

@@ -14,7 +14,7 @@ from steadyrl.audit.logs.detectors.curves import brief
 from steadyrl.audit.logs.diagnosis import Diagnosis
 from steadyrl.audit.logs.exhibits import best_and_worst
 from steadyrl.audit.logs.names import TITLES
-from steadyrl.audit.logs.run import Run, Series
+from steadyrl.audit.logs.run import LoggedRun, Series
 from steadyrl.core.errors import InputError
 from steadyrl.core.text import printable
 
@@ -97,7 +97,7 @@ def _plot(title: str, series: Series, diagnosis: Diagnosis) -> Plot:
     )
 
 
-def _plan(run: Run) -> dict[str, Any]:
+def _plan(run: LoggedRun) -> dict[str, Any]:
     """Ours as it was recorded, and another trainer's as `check` reads the config that it printed."""
     plan = dict(run.provenance.plan)
     if not plan and run.provenance.settings and run.framework not in (None, "steadyrl"):

@@ -16,7 +16,7 @@ from steadyrl.audit.logs.dumps import dotted
 from steadyrl.audit.logs.events import is_an_event_file, read_events
 from steadyrl.audit.logs.lines import byte_blocks, lines, text_blocks
 from steadyrl.audit.logs.recorder import Recorder
-from steadyrl.audit.logs.run import Provenance, Run, Symptom
+from steadyrl.audit.logs.run import LoggedRun, Provenance, Symptom
 from steadyrl.core.errors import InputError
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.text import read_text
@@ -30,7 +30,7 @@ _FORMATS = (
 )
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path) -> list[LoggedRun]:
     if path.name == "metrics.jsonl" and RunFolder(path.parent).holds_a_run:
         path = path.parent
     runs = _read_folder(path) if os.path.isdir(path) else _read_files([path], str(path))  # noqa: PTH112 - odd names
@@ -39,13 +39,13 @@ def read_runs(path: Path) -> list[Run]:
     return runs
 
 
-def _read_files(paths: Sequence[Path], name: str) -> list[Run]:
+def _read_files(paths: Sequence[Path], name: str) -> list[LoggedRun]:
     recorder = Recorder(name)
     tables = [run for path in paths for run in _read_file(path, recorder)]
     return [_with_neighbours(run, paths[0].parent) for run in (*recorder.runs(), *tables)]
 
 
-def _read_file(path: Path, recorder: Recorder) -> list[Run]:
+def _read_file(path: Path, recorder: Recorder) -> list[LoggedRun]:
     """Into the recorder, except that a table has runs of its own."""
     blocks, head = byte_blocks(path), b""
     while len(head) < _HEAD_BYTES and (block := next(blocks, None)):
@@ -67,11 +67,11 @@ def _read_file(path: Path, recorder: Recorder) -> list[Run]:
     return []
 
 
-def _read_folder(folder: Path) -> list[Run]:
+def _read_folder(folder: Path) -> list[LoggedRun]:
     """One run's folder, or a folder of them. Of each, the fullest record is read."""
     entries = iter(range(MAX_FOLDER_ENTRIES))
 
-    def search(here: Path, depth: int) -> Iterator[Run]:
+    def search(here: Path, depth: int) -> Iterator[LoggedRun]:
         if RunFolder(here).holds_a_run:
             yield _read_our_run(here)
             return
@@ -95,7 +95,7 @@ def _read_folder(folder: Path) -> list[Run]:
     return list(search(folder, 0))
 
 
-def _read_our_run(path: Path) -> Run:
+def _read_our_run(path: Path) -> LoggedRun:
     folder, recorder = RunFolder(path), Recorder(str(path), "steadyrl")
     description = folder.read_description()
     if (path / "metrics.jsonl").exists():
@@ -113,7 +113,7 @@ def _read_our_run(path: Path) -> Run:
         provenance = _our_provenance(path, description)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Give a copy of its metrics.jsonl alone.") from None
-    run = recorder.current() or Run(str(path), "steadyrl", {})
+    run = recorder.current() or LoggedRun(str(path), "steadyrl", {})
     return replace(run, provenance=provenance, remarks=(*run.remarks, *recorded), folder=path)
 
 
@@ -138,7 +138,7 @@ def _our_provenance(path: Path, description: dict[str, Any]) -> Provenance:
     )
 
 
-def _with_neighbours(run: Run, folder: Path) -> Run:
+def _with_neighbours(run: LoggedRun, folder: Path) -> LoggedRun:
     """What EasyR1, TRL and W&B leave beside a log."""
     known = run.provenance
     with suppress(InputError, ValueError, RecursionError):

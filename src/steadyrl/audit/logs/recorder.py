@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from steadyrl.audit.logs.names import Meaning, Metric, meaning_of
-from steadyrl.audit.logs.run import Provenance, Run, Series, Symptom
+from steadyrl.audit.logs.run import LoggedRun, Provenance, Series, Symptom
 from steadyrl.core.errors import InputError
 
 MAX_RUNS = 20_000
@@ -29,7 +29,7 @@ class Recorder:
         """Unless `is_sorted`, rows whose steps do not begin by rising are taken to be one run in any order."""
         self.name, self.framework = name, framework
         self._may_shuffle, self._is_shuffled = not is_sorted, False
-        self._finished: list[Run] = []
+        self._finished: list[LoggedRun] = []
         self._columns: dict[str, _Column] = {}
         self._highest_step = -1  # no later step can be one that goes back
         self._remarks: list[Symptom] = []
@@ -79,7 +79,7 @@ class Recorder:
                 f"{self.name} holds over {MAX_RUNS:,} runs, or its steps are out of order. Split or sort it."
             )
 
-    def current(self) -> Run | None:
+    def current(self) -> LoggedRun | None:
         columns = {key: column for key, column in self._columns.items() if column.steps}
         if not columns:
             return None
@@ -90,9 +90,9 @@ class Recorder:
         if (parts := series.pop("reward_part", None)) and "reward" not in series:
             series["reward"] = parts
         framework = self.framework or _framework([column.meaning for column in columns.values()])
-        return Run(self.name, framework, series, self._provenance, tuple(self._remarks))
+        return LoggedRun(self.name, framework, series, self._provenance, tuple(self._remarks))
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LoggedRun]:
         self.end_run()
         if len(self._finished) < 2:
             return self._finished

@@ -48,7 +48,7 @@ class Symptom(Finding):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     name: str
     framework: str | None
     series: Mapping[Metric, Series]

@@ -10,7 +10,7 @@ from itertools import islice
 from steadyrl.audit.logs.json_rows import STEP_KEYS
 from steadyrl.audit.logs.names import NAMES, meaning_of
 from steadyrl.audit.logs.recorder import MAX_RUNS, Recorder
-from steadyrl.audit.logs.run import Run
+from steadyrl.audit.logs.run import LoggedRun
 from steadyrl.core.errors import InputError
 from steadyrl.core.text import excerpt
 
@@ -43,7 +43,7 @@ def find_header(lines: Sequence[str]) -> Header | None:
     return None
 
 
-def read_table(lines: Iterator[str], header: Header, name: str) -> list[Run]:
+def read_table(lines: Iterator[str], header: Header, name: str) -> list[LoggedRun]:
     step_at, run_at, key_at, value_at = map(header.column, (STEP_KEYS, _RUN_COLUMNS, _KEY_COLUMNS, ["value"]))
     columns: dict[str, list[tuple[int, str]]] = defaultdict(list)  # by the run that W&B names in them
     for at, (run, key) in enumerate(map(_split, header.cells)):

@@ -13,7 +13,7 @@ Parts = dict[str, int]  # bytes, by what takes them
 
 
 @dataclass(frozen=True)
-class Setting:
+class Assumptions:
     """What a recipe does not say."""
 
     shape: Shape
@@ -23,19 +23,19 @@ class Setting:
     prompt_tokens: int
 
 
-def estimate(recipe: Recipe, setting: Setting) -> Parts:
+def estimate(recipe: Recipe, assumed: Assumptions) -> Parts:
     """At the worse of sampling and learning, with the longest prompt and every completion at its limit."""
-    run = _Run(recipe, setting)
+    run = _Run(recipe, assumed)
     phases = [run.learning()] if recipe.vllm else [run.learning(), run.sampling()]
-    parts = run.held | max(phases, key=lambda parts: sum(parts.values())) | {"runtime": RUNTIME_BYTES[setting.kind]}
+    parts = run.held | max(phases, key=lambda parts: sum(parts.values())) | {"runtime": RUNTIME_BYTES[assumed.kind]}
     return {name: size for name, size in parts.items() if size}
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, setting: Setting) -> None:
-        self._recipe, self._setting, self._shape = recipe, setting, setting.shape
-        model, weights, devices = recipe.model, setting.weights, recipe.run.devices
-        automatic = 4 if setting.kind == "cpu" else 2
+    def __init__(self, recipe: Recipe, assumed: Assumptions) -> None:
+        self._recipe, self._assumed, self._shape = recipe, assumed, assumed.shape
+        model, weights, devices = recipe.model, assumed.weights, recipe.run.devices
+        automatic = 4 if assumed.kind == "cpu" else 2
         self._value_bytes = {"bfloat16": 2, "float32": 4, "float64": 8}.get(model.dtype, automatic)
         master_bytes = max(4, self._value_bytes)
         self._shards = devices if recipe.memory.shard else 1
@@ -53,16 +53,16 @@ class _Run:
             "KL reference": self._gradient_bytes if recipe.algorithm.kl_coef else 0,
         }
         self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total
-        self._spare_bytes = max(0, setting.device_bytes - self.held["weights"] - 4 * self._gradient_bytes) // 2
+        self._spare_bytes = max(0, assumed.device_bytes - self.held["weights"] - 4 * self._gradient_bytes) // 2
         self._rollouts = -(-recipe.batch.prompts_per_step * recipe.batch.group_size // devices)
         self._group = recipe.batch.group_size if recipe.memory.share_prefix else 1
-        self._row_tokens = recipe.sampling.max_new_tokens + setting.prompt_tokens // self._group
+        self._row_tokens = recipe.sampling.max_new_tokens + assumed.prompt_tokens // self._group
 
     def learning(self) -> Parts:
-        recipe, shape, setting, weights = self._recipe, self._shape, self._setting, self._setting.weights
+        recipe, shape, assumed, weights = self._recipe, self._shape, self._assumed, self._assumed.weights
         keeps, rows = not recipe.memory.gradient_checkpointing, recipe.memory.update_micro_batch
         if rows == "auto":
-            rows = shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps, setting.kind) // self._row_tokens
+            rows = shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps, assumed.kind) // self._row_tokens
         updates_per_epoch = max(1, (recipe.batch.updates_per_step or 1) // recipe.batch.epochs_per_step)
         rows = max(1, min(rows, math.ceil(self._rollouts / updates_per_epoch)))
         groups = max(1, rows // self._group)
@@ -71,12 +71,12 @@ class _Run:
         layer_bytes = shape.layer_bytes_per_token(self._value_bytes)
         token_bytes = shape.layers * layer_bytes if keeps else 2 * layer_bytes + shape.layers * shape.width * 4
         # Each completion attends to a copy of its prompt's keys and values.
-        copies = rows * setting.prompt_tokens * shape.cache_bytes_per_token(self._value_bytes)
+        copies = rows * assumed.prompt_tokens * shape.cache_bytes_per_token(self._value_bytes)
         parts = {
             "gradients": self._gradient_bytes,
-            "activations": (groups * setting.prompt_tokens + sampled) * token_bytes
+            "activations": (groups * assumed.prompt_tokens + sampled) * token_bytes
             + (copies if keeps else copies // shape.layers),
-            "logits": 2 * 4 * min(sampled * shape.vocabulary, LOGITS_PER_CHUNK[setting.kind]),
+            "logits": 2 * 4 * min(sampled * shape.vocabulary, LOGITS_PER_CHUNK[assumed.kind]),
         }
         if self._shards == 1:
             return parts | {"bfloat16 copies": self._cast_bytes if keeps else 0}
@@ -84,17 +84,19 @@ class _Run:
         return parts | {"gathered layers": whole * (self._value_bytes + (0 if recipe.model.uses_adapter else 6))}
 
     def sampling(self) -> Parts:
-        shape, setting, rows = self._shape, self._setting, self._recipe.memory.sampling_batch
-        whole_bytes = setting.weights.total * self._value_bytes
+        shape, assumed, rows = self._shape, self._assumed, self._recipe.memory.sampling_batch
+        whole_bytes = assumed.weights.total * self._value_bytes
         gathered = whole_bytes if self._shards > 1 else self._cast_bytes
-        if rows == "auto":
-            spare_bytes = max(0, self._spare_bytes - (gathered // 2 if self._shards > 1 else 0))
-            rows = shape.sampling_rows(spare_bytes, self._row_tokens, self._value_bytes, setting.kind)
-        rows = min(rows, self._rollouts)
-        prefilled = min(math.ceil(rows / self._group) * setting.prompt_tokens, PREFILL_TOKENS_PER_PASS)
-        packed = whole_bytes if (setting.kind, self._value_bytes) == ("cpu", 4) else 0
+        spare_bytes = max(0, self._spare_bytes - (gathered // 2 if self._shards > 1 else 0))
+        rows = min(shape.sampling_rows(spare_bytes, assumed.kind) if rows == "auto" else rows, self._rollouts)
+        kv_tokens = self._recipe.memory.kv_cache_tokens
+        if kv_tokens == "auto":
+            kv_tokens = shape.kv_cache_tokens(spare_bytes, self._value_bytes)
+        kv_tokens = max(self._row_tokens, min(kv_tokens, rows * self._row_tokens))
+        prefilled = min(math.ceil(rows / self._group) * assumed.prompt_tokens, PREFILL_TOKENS_PER_PASS[assumed.kind])
+        packed = whole_bytes if (assumed.kind, self._value_bytes) == ("cpu", 4) else 0
         return {
             "weights for sampling": gathered + packed,
-            "cache": rows * shape.sampling_bytes_per_row(self._row_tokens, self._value_bytes),
-            "prefill": max(prefilled, setting.prompt_tokens) * shape.layer_bytes_per_token(self._value_bytes),
+            "cache": kv_tokens * shape.cache_bytes_per_token(self._value_bytes) + rows * shape.logits_bytes_per_row,
+            "prefill": max(prefilled, assumed.prompt_tokens) * shape.layer_bytes_per_token(self._value_bytes),
         }

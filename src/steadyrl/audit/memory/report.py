@@ -9,7 +9,7 @@ from typing import Any
 from steadyrl.audit.explain import MEMORY, Explanation, Worked
 from steadyrl.audit.frameworks.own import recipe_of
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure
-from steadyrl.audit.memory.estimate import Setting, estimate
+from steadyrl.audit.memory.estimate import Assumptions, estimate
 from steadyrl.audit.memory.model_config import find_config, read_config
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
@@ -49,8 +49,8 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, str(error), ())))
     kind, device_bytes, device = _device(recipe, given)
     prompt_tokens, source = _prompt_tokens(recipe, worked, config)
-    setting = Setting(Shape.read(text_part(config).get), Weights.count(config), kind, device_bytes, prompt_tokens)
-    if sum((parts := estimate(recipe, setting)).values()) > MAX_BYTES:
+    assumed = Assumptions(Shape.read(text_part(config).get), Weights.count(config), kind, device_bytes, prompt_tokens)
+    if sum((parts := estimate(recipe, assumed)).values()) > MAX_BYTES:
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, "over a petabyte", ())))
     arithmetic = " + ".join(f"{size / 1e9:.1f} {name}" for name, size in parts.items())
     basis = f"an estimate for {device} and prompts of {prompt_tokens:,} tokens ({source})"
@@ -59,7 +59,7 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
     if gb * 1e9 > device_bytes:
         message = f"Each device needs about {gb:g} GB, which does not fit {device}."
         place = sheet.input("model.name").origin
-        warning = Finding("memory", "warning", message, _advice(recipe, setting), place.file, place.line)
+        warning = Finding("memory", "warning", message, _advice(recipe, assumed), place.file, place.line)
         findings.insert(0, warning)
     return replace(explanation, figures=(*explanation.figures, figure), findings=tuple(findings))
 
@@ -93,22 +93,22 @@ def _prompt_tokens(recipe: Recipe, worked: Worked, config: dict[str, Any]) -> tu
     return tokens, "from the data's longest" if characters else "assumed; set data.max_prompt_tokens"
 
 
-def _advice(recipe: Recipe, setting: Setting) -> str:
+def _advice(recipe: Recipe, assumed: Assumptions) -> str:
     """The fewest changes that leave learning as it is, and the fewest with an adapter if that takes fewer devices."""
-    same = _first_that_fits(recipe, setting)
+    same = _first_that_fits(recipe, assumed)
     ways = [f"Set {same[0]}, for about {same[1]:.3g} GB and the same result."] if same else []
     if not recipe.model.uses_adapter and (same is None or "run.devices" in same[0]):
-        adapted = _first_that_fits(recipe.changed(model={"lora": Lora()}), setting)
+        adapted = _first_that_fits(recipe.changed(model={"lora": Lora()}), assumed)
         if adapted:
             keys = f"model.lora=true {adapted[0]}".strip()
             ways.append(f"{'Or t' if ways else 'T'}rain an adapter, in about {adapted[1]:.3g} GB: {keys}.")
     return " ".join(ways) or "Lower sampling.max_new_tokens or data.max_prompt_tokens, or sample through vllm."
 
 
-def _first_that_fits(recipe: Recipe, setting: Setting) -> tuple[str, float] | None:
-    for memory, devices in _savings(recipe, setting):
-        size = sum(estimate(recipe.changed(memory=memory, run={"devices": devices}), setting).values())
-        if size <= USABLE_SHARE * setting.device_bytes:
+def _first_that_fits(recipe: Recipe, assumed: Assumptions) -> tuple[str, float] | None:
+    for memory, devices in _savings(recipe, assumed):
+        size = sum(estimate(recipe.changed(memory=memory, run={"devices": devices}), assumed).values())
+        if size <= USABLE_SHARE * assumed.device_bytes:
             keys = [
                 f"memory.{key}={str(new).lower()}" for key, new in memory.items() if new != getattr(recipe.memory, key)
             ]
@@ -116,13 +116,14 @@ def _first_that_fits(recipe: Recipe, setting: Setting) -> tuple[str, float] | No
     return None
 
 
-def _savings(recipe: Recipe, setting: Setting) -> Iterator[tuple[dict[str, Any], int]]:
+def _savings(recipe: Recipe, assumed: Assumptions) -> Iterator[tuple[dict[str, Any], int]]:
     """Cheapest first. More processes on one host share its memory, so only GPUs are added."""
-    automatic, devices = {"update_micro_batch": "auto", "sampling_batch": "auto"}, recipe.run.devices
+    automatic = {"update_micro_batch": "auto", "sampling_batch": "auto", "kv_cache_tokens": "auto"}
+    devices = recipe.run.devices
     sharded = [count for count in (devices, *TRIED_DEVICES) if count >= max(2, devices)]
     for count, shard in [
         (devices, {}),
-        *((n, {"shard": True}) for n in sharded if setting.kind != "cpu" or n == devices),
+        *((n, {"shard": True}) for n in sharded if assumed.kind != "cpu" or n == devices),
     ]:
         for memory in ({}, automatic, automatic | {"gradient_checkpointing": True}):
             yield memory | shard, count

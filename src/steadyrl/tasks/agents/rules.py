@@ -24,16 +24,16 @@ class Milestone:
 
 
 @dataclass(frozen=True)
-class Rules:
+class TaskRules:
     max_turns: int | None
     seed: int | None
     milestones: tuple[Milestone, ...]
 
 
-def read_rules(columns: Mapping[str, Any]) -> Rules:
+def read_rules(columns: Mapping[str, Any]) -> TaskRules:
     """A ValueError names the column at fault."""
     max_turns = _whole(columns, "max_turns", 1, MAX_TURNS) or _whole(columns, "max_steps", 1, MAX_TURNS)
-    return Rules(max_turns, _whole(columns, "seed", 0, 2**63), _milestones(columns.get("milestones")))
+    return TaskRules(max_turns, _whole(columns, "seed", 0, 2**63), _milestones(columns.get("milestones")))
 
 
 def check_agent_task(messages: Sequence[Message], columns: Mapping[str, Any]) -> None:

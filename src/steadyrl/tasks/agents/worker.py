@@ -4,8 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-import random
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,38 +14,41 @@ import cloudpickle
 
 from steadyrl.core.agent import ActionKind
 from steadyrl.core.errors import InputError
-from steadyrl.core.pictures import Picture
+from steadyrl.core.images import ImageRef
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.agents.gui import Action
 from steadyrl.tasks.agents.lookup import EnvSource, make_env
 from steadyrl.tasks.agents.protocol import Env, Observation
-from steadyrl.tasks.images import to_picture
-from steadyrl.tasks.isolation import Lost
+from steadyrl.tasks.images import to_image_ref
+from steadyrl.tasks.isolation import WorkerFailure
 from steadyrl.tasks.placeholders import listed
 from steadyrl.tasks.rewards.styles import MAX_REWARD
-from steadyrl.tasks.user_code import describe_exception
+from steadyrl.tasks.user_code import describe_exception, seed_globals
 
 _this_thread = threading.local()
 
 
 @dataclass(frozen=True)
-class Reset:
+class ResetRequest:
     task: Mapping[str, Any]
     seed: int
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRequest:
     action: Action | str
 
 
 @dataclass(frozen=True)
-class Finish:
+class ScoreRequest:
     """Asks for the environment's final score."""
 
 
+EnvRequest = ResetRequest | StepRequest | ScoreRequest
+
+
 @dataclass(frozen=True)
-class Traits:
+class EnvTraits:
     actions: ActionKind
     guidance: str | None
     pattern: str | None
@@ -55,11 +56,11 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Seen:
+class CheckedObservation:
     """An Observation, checked."""
 
     text: str = ""
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageRef, ...] = ()
     goal: str | None = None
     reward: float | None = None
     done: bool = False
@@ -79,20 +80,20 @@ def serve(trainer: Line) -> None:
     try:
         try:
             env = make_env(cloudpickle.loads(source) if isinstance(source, bytes) else source)
-            reply: Traits | Seen | Lost = _traits(env)
+            reply: EnvTraits | CheckedObservation | WorkerFailure = _traits(env)
         except (Exception, SystemExit) as error:
-            reply = _lost(error)
+            reply = _failure(error)
         while True:
             trainer.send(reply)
-            if env is None or isinstance(reply, Lost):
+            if env is None or isinstance(reply, WorkerFailure):
                 return
             request = trainer.recv()
-            if own_process and isinstance(request, Reset):
-                _seed_globals(request.seed)
+            if own_process and isinstance(request, ResetRequest):
+                seed_globals(request.seed)  # then an episode does not depend on which worker plays it
             try:
                 reply = _answer(env, request)
             except (Exception, SystemExit) as error:
-                reply = _lost(error)
+                reply = _failure(error)
     finally:
         with suppress(Exception):
             if env is not None:
@@ -108,38 +109,31 @@ def _awaited(result: Any) -> Any:
     return _this_thread.runner.run(result)
 
 
-def _lost(error: BaseException) -> Lost:
+def _failure(error: BaseException) -> WorkerFailure:
     if isinstance(error, InputError):
-        return Lost(f"cannot be used: {error}".removesuffix("."), False)
-    return Lost(f"raised {describe_exception(error)}", False)
+        return WorkerFailure(f"cannot be used: {error}".removesuffix("."), False)
+    return WorkerFailure(f"raised {describe_exception(error)}", False)
 
 
-def _seed_globals(seed: int) -> None:
-    """Then an episode does not depend on which worker plays it."""
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-
-
-def _traits(env: Env) -> Traits:
+def _traits(env: Env) -> EnvTraits:
     def text(name: str) -> str | None:
         return _plain(value) if isinstance(value := getattr(env, name, None), str) else None
 
     actions: ActionKind = "gui" if text("actions") == "gui" else "text"
-    return Traits(actions, text("guidance"), text("pattern"), callable(getattr(env, "score", None)))
+    return EnvTraits(actions, text("guidance"), text("pattern"), callable(getattr(env, "score", None)))
 
 
-def _answer(env: Any, request: Reset | Step | Finish) -> Seen:
+def _answer(env: Any, request: EnvRequest) -> CheckedObservation:
     match request:
-        case Reset():
+        case ResetRequest():
             return _checked(_awaited(env.reset(copy.deepcopy(request.task), request.seed)), "reset")
-        case Step():
+        case StepRequest():
             return _checked(_awaited(env.step(request.action)), "step")
-        case Finish():
-            return Seen(reward=_reward(_awaited(env.score())))
+        case ScoreRequest():
+            return CheckedObservation(reward=_reward(_awaited(env.score())))
 
 
-def _checked(observation: Any, method: str) -> Seen:
+def _checked(observation: Any, method: str) -> CheckedObservation:
     if isinstance(observation, str):
         observation = Observation(observation)
     if not isinstance(observation, Observation):
@@ -147,13 +141,13 @@ def _checked(observation: Any, method: str) -> Seen:
     if not (isinstance(observation.text, str) and isinstance(observation.goal, str | None)):
         raise InputError(f"{method} gave {excerpt(observation)}, whose text and goal should be strings.")
     try:
-        pictures = [to_picture(image) for image in listed(observation.image)]
+        images = [to_image_ref(image) for image in listed(observation.image)]
     except ValueError as error:
         raise InputError(f"in what {method} returned, {error}.") from None
     names = observation.milestones
-    return Seen(
+    return CheckedObservation(
         text=_plain(observation.text),
-        images=tuple(replace(one, source=one.content()) for one in pictures),  # a file may be overwritten
+        images=tuple(replace(one, source=one.content()) for one in images),  # a file may be overwritten
         goal=observation.goal and _plain(observation.goal),
         reward=_reward(observation.reward),
         done=bool(observation.done),

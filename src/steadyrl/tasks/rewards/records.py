@@ -12,7 +12,7 @@ class Reward(Protocol):
 
 
 @dataclass(frozen=True)
-class Sample:
+class RewardInput:
     prompt: str | list[Mapping[str, Any]]
     completion: str
     completion_ids: tuple[int, ...]
@@ -22,10 +22,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Call:
-    samples: tuple[Sample, ...]
+    samples: tuple[RewardInput, ...]
     steps_done: int = 0
     total_steps: int = 1
-    seed: int = 0
+    seed: int | None = 0  # None goes on with the random numbers of the call before
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Needs:
-    """The columns that a function cannot do without. Each entry lists alternatives."""
+    """What a function's signature asks for."""
 
-    columns: tuple[tuple[str, ...], ...]
+    columns: tuple[tuple[str, ...], ...]  # that it cannot do without; each entry lists alternatives
     in_every_row: bool
+    whole_batch: bool  # or else it takes one completion at a time

@@ -10,7 +10,7 @@ import cloudpickle
 
 from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.recipe import RewardSpec
-from steadyrl.tasks.isolation import IMPORT_DEADLINE_SECONDS, Isolated, Lost, timed_out
+from steadyrl.tasks.isolation import IMPORT_DEADLINE_SECONDS, Isolated, WorkerFailure, timed_out
 from steadyrl.tasks.rewards.lookup import find_function
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, Score
 from steadyrl.tasks.rewards.styles import RewardFunction
@@ -22,6 +22,7 @@ class Runner(Protocol):
     """Calls come in two halves, so that several rewards can work at once."""
 
     needs: Needs
+    needs_main_thread: bool
 
     def submit(self, call: Call, timeout_seconds: float) -> None: ...
     def result(self) -> list[Score] | Failure: ...
@@ -30,7 +31,8 @@ class Runner(Protocol):
 
 def start_runner(spec: RewardSpec, function: Callable[..., Any] | None, answer_column: str) -> Runner:
     """A named function is isolated by default. One handed over from Python is not, since it may share state."""
-    if not (function is None if spec.isolate is None else spec.isolate):
+    is_isolated = function is None if spec.isolate is None else spec.isolate
+    if not is_isolated:
         function = function or find_function(spec.function, spec.args)
         return LocalRunner(RewardFunction(function, spec.args, answer_column))
     try:
@@ -40,13 +42,15 @@ def start_runner(spec: RewardSpec, function: Callable[..., Any] | None, answer_c
     return IsolatedRunner((source, spec.args, answer_column))
 
 
-def _failure(lost: Lost) -> Failure:
+def as_failure(lost: WorkerFailure) -> Failure:
     return Failure(
         lost.what, f"Mend it, or {'raise timeout_seconds' if lost.timed_out else 'set on_error: skip'} for this reward"
     )
 
 
 class IsolatedRunner:
+    needs_main_thread = False
+
     def __init__(self, greeting: tuple[Any, ...]) -> None:
         self._greeting = greeting
         self.needs = self._start()
@@ -58,7 +62,7 @@ class IsolatedRunner:
             reply = self._process.receive()
             if isinstance(reply, Needs):
                 return reply
-            raise InputError(f"importing it {reply.what}.") if isinstance(reply, Lost) else reply
+            raise InputError(f"importing it {reply.what}.") if isinstance(reply, WorkerFailure) else reply
         except BaseException:
             self.close()
             raise
@@ -70,8 +74,8 @@ class IsolatedRunner:
         self._process.send(call, timeout_seconds)
 
     def result(self) -> list[Score] | Failure:
-        reply: list[Score] | Failure | Lost = self._process.receive()
-        return _failure(reply) if isinstance(reply, Lost) else reply
+        reply: list[Score] | Failure | WorkerFailure = self._process.receive()
+        return as_failure(reply) if isinstance(reply, WorkerFailure) else reply
 
     def close(self) -> None:
         self._process.close()
@@ -86,7 +90,7 @@ class LocalRunner:
 
     def __init__(self, function: RewardFunction) -> None:
         self._function = function
-        self.needs = function.needs
+        self.needs, self.needs_main_thread = function.needs, not function.is_async
 
     def submit(self, call: Call, timeout_seconds: float) -> None:
         self._call, self._timeout_seconds = call, timeout_seconds
@@ -117,7 +121,7 @@ class LocalRunner:
             done.set()
             watcher.join()
             signal.signal(signal.SIGVTALRM, previous)
-        return _failure(timed_out(self._timeout_seconds)) if expired.is_set() else result
+        return as_failure(timed_out(self._timeout_seconds)) if expired.is_set() else result
 
     def close(self) -> None:
         """There is no process to end."""

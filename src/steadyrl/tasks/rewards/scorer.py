@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from steadyrl.core.episodes import Episode, Group, Play, Task, text_of
@@ -13,7 +14,7 @@ from steadyrl.core.recipe import ENV_REWARD, FROM_PYTHON, Recipe, RewardSpec
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.tasks.dataset import TaskSet
-from steadyrl.tasks.rewards.records import Call, Failure, Sample, Score
+from steadyrl.tasks.rewards.records import Call, Failure, RewardInput, Score
 from steadyrl.tasks.rewards.retries import samples_at_fault
 from steadyrl.tasks.rewards.runners import Runner, start_runner
 from steadyrl.tasks.rows import folded
@@ -26,17 +27,27 @@ MAX_DEAD_CALLS = 5  # under on_error: skip, a reward that fails on everything th
 
 
 @dataclass(frozen=True)
-class _Reward:
+class StartedReward:
     spec: RewardSpec
     runner: Runner
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether it may score the first groups while later ones are being sampled."""
+        return not self.runner.needs.whole_batch if self.spec.overlap is None else self.spec.overlap
+
+    def timeout_seconds(self, call: Call) -> float:
+        return self.spec.timeout_seconds or BASE_TIMEOUT_SECONDS + TIMEOUT_SECONDS_PER_SAMPLE * len(call.samples)
+
     def submit(self, call: Call) -> None:
-        default_seconds = BASE_TIMEOUT_SECONDS + TIMEOUT_SECONDS_PER_SAMPLE * len(call.samples)
-        self.runner.submit(call, self.spec.timeout_seconds or default_seconds)
+        self.runner.submit(call, self.timeout_seconds(call))
+
+    def score(self, call: Call) -> list[Score] | Failure:
+        self.submit(call)
+        return self.runner.result()
 
     def retry(self, call: Call, part: Sequence[int]) -> list[Score] | Failure:
-        self.submit(replace(call, samples=tuple(call.samples[index] for index in part)))
-        return self.runner.result()
+        return self.score(replace(call, samples=tuple(call.samples[index] for index in part)))
 
 
 class Scorer:
@@ -46,31 +57,31 @@ class Scorer:
         self._answer_column = folded(recipe.data.answer_column)
         self._columns: dict[str, None] = {}
         self._supplied = {TRANSCRIPT} if recipe.env else set()
-        self._rewards: list[_Reward] = []
+        self.rewards: list[StartedReward] = []
         self._dead_calls: dict[str, int] = {}
         try:
             for spec in recipe.rewards:
-                self._rewards.append(self._start(spec, objects))
+                self.rewards.append(self._start(spec, objects))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, spec: RewardSpec, objects: Mapping[str, Any]) -> _Reward:
+    def _start(self, spec: RewardSpec, objects: Mapping[str, Any]) -> StartedReward:
         try:
             if spec.function.startswith(FROM_PYTHON) and spec.function not in objects:
                 raise InputError("it came from Python. Pass it again, or name it as file.py:function.")
-            return _Reward(spec, start_runner(spec, objects.get(spec.function), self._answer_column))
+            return StartedReward(spec, start_runner(spec, objects.get(spec.function), self._answer_column))
         except InputError as error:
             raise InputError(without_secrets(f"Reward {spec.name}: {error}")) from None
 
     def close(self) -> None:
-        for reward in self._rewards:
+        for reward in self.rewards:
             reward.runner.close()
 
     def admit(self, tasks: TaskSet, source: str) -> None:
         """Check that these tasks have the columns that the rewards ask for."""
         self._columns |= dict.fromkeys(tasks.first_gaps)
-        for reward in self._rewards:
+        for reward in self.rewards:
             for options in (options for options in reward.runner.needs.columns if self._supplied.isdisjoint(options)):
                 if not (present := [name for name in options if name in tasks.first_gaps]):
                     setting = "data.answer_column" if options[0] == self._answer_column else "the reward's args"
@@ -84,42 +95,52 @@ class Scorer:
                         raise InputError(f"{message} Fill it in, or remove the row.")
                     self._notify(Finding("missing-value", "warning", message, "Fill it in, or handle None there."))
 
-    def score(self, groups: Sequence[Group], steps_done: int = 0, total_steps: int = 1) -> list[Group]:
+    def make_call(self, groups: Sequence[Group], steps_done: int, total_steps: int) -> Call | None:
         """An episode whose environment failed is shown to no reward, and stays unscored."""
-        everyone = [(*group.episodes, group.greedy) if group.greedy else group.episodes for group in groups]
-        members = [[episode for episode in episodes if episode.ending != "env_failed"] for episodes in everyone]
-        if not any(members):
-            return list(groups)
-        tasks = [group.task for group, episodes in zip(groups, members, strict=True) for _ in episodes]
-        samples = map(self._sample, tasks, (episode for episodes in members for episode in episodes))
-        seed = derive_seed(self._seed, "reward", steps_done, tasks[0].index)
-        call = Call(tuple(samples), steps_done, total_steps, seed)
-        spans: list[range] = []
-        for played in members:
-            start = spans[-1].stop if spans else 0
-            spans.append(range(start, start + len(played)))
+        shown = [(group.task, episode) for group in groups for episode in _scorable(group)]
+        if not shown:
+            return None
+        seed = derive_seed(self._seed, "reward", steps_done, shown[0][0].index)
+        return Call(tuple(self._sample(task, episode) for task, episode in shown), steps_done, total_steps, seed)
 
-        for reward in self._rewards:
-            reward.submit(call)
-        scores = [self._collect(reward, call, list(filter(None, spans)), tasks) for reward in self._rewards]
+    def score(
+        self, groups: Sequence[Group], steps_done: int, total_steps: int, early: Mapping[str, list[Score] | Failure]
+    ) -> list[Group]:
+        """`early` holds, by name, what some rewards have already made of these groups."""
+        call = self.make_call(groups, steps_done, total_steps)
+        if call is None:
+            return list(groups)
+        tasks = [group.task for group in groups for _ in _scorable(group)]
+        ends = accumulate((len(_scorable(group)) for group in groups), initial=0)
+        spans = [range(start, stop) for start, stop in pairwise(ends)]
+
+        for reward in self.rewards:
+            if reward.spec.name not in early:
+                reward.submit(call)
+        scores = []
+        for reward in self.rewards:
+            result = early.get(reward.spec.name) or reward.runner.result()
+            scores.append(self._retry_failures(reward, result, call, list(filter(None, spans)), tasks))
 
         scored = []
-        for group, episodes, played, span in zip(groups, everyone, members, spans, strict=True):
-            combined = iter(self._combine(played, [column[span.start : span.stop] for column in scores]))
-            done = tuple(episode if episode.ending == "env_failed" else next(combined) for episode in episodes)
+        for group, span in zip(groups, spans, strict=True):
+            combined = iter(self._combine(_scorable(group), [column[span.start : span.stop] for column in scores]))
+            done = tuple(one if one.ending == "env_failed" else next(combined) for one in _with_greedy(group))
             scored.append(Group(group.task, done[: len(group.episodes)], done[-1] if group.greedy else None))
         return scored
 
-    def _sample(self, task: Task, episode: Episode) -> Sample:
+    def _sample(self, task: Task, episode: Episode) -> RewardInput:
         ids = tuple(token for turn in episode.turns for token in turn.sampled_ids)
         columns: dict[str, Any] = self._columns | dict(task.columns)
         if episode.play:
             columns[TRANSCRIPT] = [asdict(exchange) for exchange in episode.play.exchanges]
         prompt = task.prompt or (episode.play.goal if episode.play else "")
-        return Sample(prompt, episode.text, ids, episode.truncated, columns)
+        return RewardInput(prompt, episode.text, ids, episode.truncated, columns)
 
-    def _collect(self, reward: _Reward, call: Call, spans: list[range], tasks: list[Task]) -> list[Score | Failure]:
-        first, dead_calls = reward.runner.result(), self._dead_calls.pop(reward.spec.name, 0)
+    def _retry_failures(
+        self, reward: StartedReward, first: list[Score] | Failure, call: Call, spans: list[range], tasks: list[Task]
+    ) -> list[Score | Failure]:
+        dead_calls = self._dead_calls.pop(reward.spec.name, 0)
         if not isinstance(first, Failure):
             return list(first)
         stops = reward.spec.on_error == "stop"
@@ -161,10 +182,10 @@ class Scorer:
             named: dict[str, float | None] = {}
             notes: dict[str, str] = {}
             terms: list[float] = []
-            if episode.play and (env_applies or not self._rewards):
+            if episode.play and (env_applies or not self.rewards):
                 named = _env_rewards(episode.play)
                 terms.append(self._env_weight * (named[ENV_REWARD] or 0.0))
-            for reward, scores, counts in zip(self._rewards, by_reward, applies, strict=True):
+            for reward, scores, counts in zip(self.rewards, by_reward, applies, strict=True):
                 name, score = reward.spec.name, scores[index]
                 if isinstance(score, Failure):
                     score = Score(None, notes={"error": score.what})
@@ -179,13 +200,21 @@ class Scorer:
         return tuple(combined)
 
 
+def _with_greedy(group: Group) -> tuple[Episode, ...]:
+    return (*group.episodes, group.greedy) if group.greedy else group.episodes
+
+
+def _scorable(group: Group) -> list[Episode]:
+    return [episode for episode in _with_greedy(group) if episode.ending != "env_failed"]
+
+
 def _env_rewards(play: Play) -> dict[str, float | None]:
     """An episode that earned nothing on its way has a reward of 0, unlike one whose environment failed."""
     parts = {} if play.milestone_reward is None else {f"{ENV_REWARD}/milestones": play.milestone_reward}
     return {ENV_REWARD: (play.reward or 0.0) + (play.milestone_reward or 0.0), **parts}
 
 
-def _report(reward: _Reward, failure: Failure, call: Call, tasks: list[Task], index: int | None) -> str:
+def _report(reward: StartedReward, failure: Failure, call: Call, tasks: list[Task], index: int | None) -> str:
     if index is not None:
         task = tasks[index]
         where = (

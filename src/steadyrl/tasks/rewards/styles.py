@@ -12,7 +12,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.text import counted, excerpt
-from steadyrl.tasks.rewards.records import Call, Failure, Needs, Sample, Score
+from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score
 from steadyrl.tasks.user_code import describe_exception
 
 MAX_REWARD = 1e30  # beyond this, float32 has no room left for a gradient
@@ -41,20 +41,22 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         if not self._takes_any and (unknown := next((key for key in args if key not in self._names), None)):
             raise InputError(f"args.{unknown} is not one of its parameters. {did_you_mean(unknown, self._names)}")
+        self.is_async = inspect.iscoroutinefunction(function)
         self._style = _style(function, self._names)
         self.needs = self._needs([p.name for p in named if p.default is p.empty and p.name not in args])
 
     def _needs(self, required: list[str]) -> Needs:
         truth = (self._answer_column, "reward_model", "ground_truth")
+        whole_batch = self._style in ("trl", "easyr1", "verl-batch")
         if self._style.startswith("easyr1"):
             if len(required) > 1:
                 raise InputError(f"it needs a value for {', '.join(required[1:])}. Give each under the reward's args.")
-            return Needs((truth,), in_every_row=True)
+            return Needs((truth,), in_every_row=True, whole_batch=whole_batch)
         aliases: dict[str, tuple[str, ...]] = {"answer": (self._answer_column,)}
         if self._style.startswith("verl"):
             aliases = {"ground_truth": truth, "ground_truths": truth}
         columns = tuple(aliases.get(name, (name,)) for name in required if name not in _SUPPLIED[self._style])
-        return Needs(columns, in_every_row=self._style != "trl")
+        return Needs(columns, in_every_row=self._style != "trl", whole_batch=whole_batch)
 
     def __call__(self, call: Call) -> list[Score] | Failure:
         call = copy.deepcopy(call)  # a function may change what it is given
@@ -102,11 +104,11 @@ class RewardFunction:
         taken = {name: value for name, value in offered.items() if self._takes_any or name in self._names}
         return self._function(**(taken | self._args))
 
-    def _columns(self, sample: Sample) -> dict[str, Any]:
+    def _columns(self, sample: RewardInput) -> dict[str, Any]:
         answer = {"answer": sample.columns[self._answer_column]} if self._answer_column in sample.columns else {}
         return dict(sample.columns) | answer
 
-    def _ground_truth(self, sample: Sample) -> Any:
+    def _ground_truth(self, sample: RewardInput) -> Any:
         nested = sample.columns.get("reward_model")
         options = (
             nested.get("ground_truth") if isinstance(nested, Mapping) else None,
@@ -115,11 +117,11 @@ class RewardFunction:
         )
         return next((option for option in options if option is not None), None)
 
-    def _single_arguments(self, sample: Sample) -> dict[str, Any]:
+    def _single_arguments(self, sample: RewardInput) -> dict[str, Any]:
         own = (sample.prompt, sample.completion, list(sample.completion_ids), sample.truncated)
         return self._columns(sample) | dict(zip(_SUPPLIED["single"], own, strict=True))
 
-    def _verl_arguments(self, sample: Sample) -> dict[str, Any]:
+    def _verl_arguments(self, sample: RewardInput) -> dict[str, Any]:
         text_name = next((name for name in _VERL_TEXT if name in self._names), _VERL_TEXT[0])
         return {name: value for name, value in sample.columns.items() if name in self._names} | {
             "data_source": sample.columns.get("data_source"),
@@ -128,7 +130,7 @@ class RewardFunction:
             "extra_info": sample.columns.get("extra_info") or {},
         }
 
-    def _easyr1_input(self, sample: Sample) -> dict[str, Any]:
+    def _easyr1_input(self, sample: RewardInput) -> dict[str, Any]:
         truth = self._ground_truth(sample)
         return {"response": sample.completion, "response_length": len(sample.completion_ids), "ground_truth": truth}
 

@@ -1,7 +1,5 @@
 """What runs inside an isolated reward's process."""
 
-import random
-import sys
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -9,6 +7,7 @@ import cloudpickle
 from steadyrl.core.errors import InputError
 from steadyrl.tasks.rewards.lookup import find_function
 from steadyrl.tasks.rewards.styles import RewardFunction
+from steadyrl.tasks.user_code import seed_globals
 
 
 def serve(trainer: Connection) -> None:
@@ -22,8 +21,6 @@ def serve(trainer: Connection) -> None:
     trainer.send(reward.needs)
     while True:
         call = trainer.recv()
-        # A reward that draws random numbers then gives the same ones in a resumed run.
-        random.seed(call.seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(call.seed % 2**32)
+        if call.seed is not None:  # a reward that draws random numbers then gives the same ones in a resumed run
+            seed_globals(call.seed)
         trainer.send(reward(call))

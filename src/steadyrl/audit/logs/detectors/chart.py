@@ -9,7 +9,7 @@ from steadyrl.audit.logs.detectors import falls
 from steadyrl.audit.logs.detectors.advice import advice
 from steadyrl.audit.logs.detectors.curves import MIN_WINDOW, Curve, brief, final_stretch, levels, noise
 from steadyrl.audit.logs.names import TITLES, Metric
-from steadyrl.audit.logs.run import Run, Symptom
+from steadyrl.audit.logs.run import LoggedRun, Symptom
 from steadyrl.core.findings import Severity
 
 MIN_POINTS = 10  # to call a run healthy
@@ -28,7 +28,7 @@ class Rise:
 
 
 class Chart:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         self.run = run
         self.curves = {metric: curve for metric in TITLES if (curve := Curve.of(run.series.get(metric)))}
         self.reward = self.curves.get("reward")

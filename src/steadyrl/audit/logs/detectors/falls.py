@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from steadyrl.audit.logs.detectors.curves import MIN_WINDOW, Curve, error, levels, noise
-from steadyrl.audit.logs.run import Run
+from steadyrl.audit.logs.run import LoggedRun
 
 # Shares of the way from the reward's best level down to the lowest that it could be.
 COLLAPSE, CLEAR_COLLAPSE, DECLINE, DIP = 0.7, 0.5, 0.3, 0.5
@@ -23,7 +23,7 @@ class Fall:
     end: int | None = None  # where a dip is over
 
 
-def floor_of(run: Run, reward: Curve) -> float:
+def floor_of(run: LoggedRun, reward: Curve) -> float:
     """About the lowest that the reward could be: 0 if it is never negative, unless its spread shows a higher one."""
     lowest = float(reward.values.min())
     spread, least = (Curve.of(run.series.get(metric)) for metric in ("reward_std", "reward_min"))

@@ -9,7 +9,7 @@ import numpy as np
 from steadyrl.audit.logs.detectors import drift, gradients, rewards
 from steadyrl.audit.logs.detectors.chart import MIN_POINTS, Chart
 from steadyrl.audit.logs.names import NAMES, TITLES
-from steadyrl.audit.logs.run import Run, Symptom
+from steadyrl.audit.logs.run import LoggedRun, Symptom
 from steadyrl.core.text import counted
 
 Verdict = Literal["healthy", "warning", "failed", "too-short"]
@@ -23,7 +23,7 @@ class Examination:
     symptoms: tuple[Symptom, ...]
 
 
-def examine(run: Run) -> Examination:
+def examine(run: LoggedRun) -> Examination:
     detectors = (
         *(gradients.nonfinite, gradients.no_signal, rewards.reward_falls, rewards.evaluation_falls),
         *(drift.entropy_explosion, drift.entropy_collapse, drift.spikes, drift.truncation, drift.runaway_length),

@@ -1,0 +1,77 @@
+"""What the loop asks of whatever holds the models."""
+
+import time
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from steadyrl.core.findings import Notify
+from steadyrl.core.plan import Plan
+from steadyrl.core.recipe import Recipe
+from steadyrl.inference.engine import AsyncEngine, Engine
+from steadyrl.inference.grammar import Grammar
+from steadyrl.inference.local import LocalCore
+from steadyrl.learning.learner import Counters
+from steadyrl.model.info import ModelInfo
+from steadyrl.model.policy import Policy
+from steadyrl.model.weights import restore_weights
+
+if TYPE_CHECKING:
+    from steadyrl.inference.vllm.engine import VllmEngine
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    recipe: Recipe
+    plan: Plan
+    info: ModelInfo
+    stop_ids: frozenset[int]
+    grammar: Grammar | None
+    vllm: "VllmEngine | None"
+    notify: Notify
+
+    def make_engine(self, policy: Policy) -> Engine:
+        return self.vllm or AsyncEngine(LocalCore(policy, self.recipe, self.stop_ids, self.grammar, self.notify))
+
+
+class Backend(ABC):
+    def __init__(self, config: BackendConfig, policy: Policy, engine: Engine) -> None:
+        self.config, self.policy, self.engine = config, policy, engine
+        self.publish_seconds = 0.0
+        self._published_step: int | None = None
+
+    def publish(self, steps_done: int) -> None:
+        """Give the engine the weights as they are now. A local engine reads the learner's own, and needs nothing."""
+        if self.config.vllm and self._published_step != steps_done:
+            started, only_trained = time.perf_counter(), self.policy.adapter is not None
+            with self.whole_policy(only_trained, None if only_trained else self.policy.network.compute_dtype) as policy:
+                self.config.vllm.publish(policy)
+            self._published_step, self.publish_seconds = steps_done, time.perf_counter() - started
+
+    @property
+    def can_save(self) -> bool:
+        return True
+
+    def check_folder(self, path: Path) -> None:  # noqa: B027 - most backends can save anywhere
+        """Refuse a run folder in which a checkpoint could not be made."""
+
+    def whole_policy(self, only_trained: bool, dtype: torch.dtype | None = None) -> AbstractContextManager[Policy]:
+        """One whose weights this process holds. The arguments say what would be enough, if they must be fetched."""
+        return nullcontext(self.policy)
+
+    def restore_weights(self, checkpoint: Path) -> None:
+        restore_weights(self.policy, checkpoint, self.config.recipe.model.trust_remote_code)
+
+    @property
+    @abstractmethod
+    def counters(self) -> Counters: ...
+
+    @abstractmethod
+    def save_optimizer(self, checkpoint: Path) -> None: ...
+
+    @abstractmethod
+    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None: ...

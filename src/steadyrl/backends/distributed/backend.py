@@ -1,0 +1,127 @@
+"""All ranks as the loop sees them: one engine and one learner."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from steadyrl.backends.backend import Backend, BackendConfig
+from steadyrl.backends.distributed.balance import Load, balance
+from steadyrl.backends.distributed.engine import DistributedCore
+from steadyrl.backends.distributed.rpc import CallKind, Rpc
+from steadyrl.backends.distributed.worker import Worker, WorkerConfig
+from steadyrl.backends.local import OPTIMIZER_FOLDER, LocalBackend
+from steadyrl.core.errors import InputError
+from steadyrl.inference.engine import AsyncEngine
+from steadyrl.learning.learner import Counters, Learner
+from steadyrl.learning.micro_batches import Backward, Logprobs, LossSums
+from steadyrl.learning.samples import Sample
+from steadyrl.model.policy import Policy
+from steadyrl.model.weights import restore_weights
+
+
+class DistributedBackend(LocalBackend):
+    """Rank 0's own part is a local backend's."""
+
+    def __init__(self, config: BackendConfig, rpc: Rpc) -> None:
+        self._rpc = rpc
+        constraint = config.grammar.constraint if config.grammar else None
+        _load(rpc, WorkerConfig(config.recipe, config.info.images is not None, config.stop_ids, constraint))
+        engine = config.vllm or AsyncEngine(DistributedCore(rpc, config.plan.env_workers))
+        Backend.__init__(self, config, rpc.worker.policy, engine)
+        self._shards, self.optimizer = rpc.worker.shards, rpc.worker.updater.optimizer
+        self.learner = Learner(DistributedUpdater(rpc), config.recipe, config.plan, config.notify)
+
+    @property
+    def can_save(self) -> bool:
+        return not (self._shards and self._rpc.group.heartbeat.failure)
+
+    def check_folder(self, path: Path) -> None:
+        seen = self._rpc.all(Worker.sees, path) if self._shards else []
+        if not all(seen):
+            raise InputError(
+                f"Rank {seen.index(False)} cannot see {path}, and each rank saves its own shards there. "
+                "Set run.output to a folder that all nodes share."
+            )
+
+    @contextmanager
+    def whole_policy(self, only_trained: bool, dtype: torch.dtype | None = None) -> Iterator[Policy]:
+        if not self._shards:
+            yield self.policy
+            return
+        self._rpc.all(Worker.gather_on_leader, only_trained, dtype, kind="joint")
+        try:
+            yield self._shards.whole
+        finally:
+            self._shards.release()
+
+    def restore_weights(self, checkpoint: Path) -> None:
+        with self.whole_policy(only_trained=self.policy.adapter is not None) as policy:
+            restore_weights(policy, checkpoint, self.config.recipe.model.trust_remote_code)
+            self._rpc.all(Worker.take_leaders_weights, kind="joint")
+
+    def save_optimizer(self, checkpoint: Path) -> None:
+        if self._shards:
+            self._rpc.all(Worker.save_optimizer_state, checkpoint / OPTIMIZER_FOLDER, kind="joint")
+        else:
+            super().save_optimizer(checkpoint)
+
+    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
+        if self._shards:
+            self._rpc.all(Worker.load_optimizer_state, checkpoint / OPTIMIZER_FOLDER, kind="joint")
+            self.learner.counters = counters
+        else:
+            super().restore_optimizer(checkpoint, counters)
+            self._rpc.all(Worker.take_leaders_optimizer_state, kind="joint")
+
+
+def _load(rpc: Rpc, config: WorkerConfig) -> None:
+    """The leader first, so that a download happens once. Then as many at a time as the host's memory takes."""
+    ranks = range(rpc.group.size)
+    waiting, at_once = list(ranks), 1
+    while waiting:
+        loading, waiting = waiting[:at_once], waiting[at_once:]
+        rpc.each(Worker.load, [(config,) if rank in loading else None for rank in ranks], "separate")
+        model_bytes = sum(weight.nbytes for weight in rpc.worker.policy.network.model.parameters())
+        at_once = max(1, psutil.virtual_memory().available // (2 * model_bytes))
+
+
+class DistributedUpdater:
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
+        self._pass_kind: CallKind = "joint" if rpc.worker.shards else "separate"
+
+    def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs:
+        if not samples:
+            return {}
+        shares = [(share, of_reference) for share in self._shares(samples)]
+        return _merged(self._rpc.each(Worker.logprobs, shares, self._pass_kind))
+
+    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
+        shares = [(share, _of(share, old), _of(share, reference)) for share in self._shares(samples)]
+        parts = self._rpc.each(Worker.backward, shares, self._pass_kind)
+        return Backward(LossSums.total(part.sums for part in parts), _merged([part.logprobs for part in parts]))
+
+    def gradient_norm(self) -> float:
+        return math.hypot(*self._rpc.all(Worker.share_of_norm, kind="joint"))
+
+    def apply(self, lr: float, gradient_norm: float) -> None:
+        self._rpc.all(Worker.apply, lr, gradient_norm)
+
+    def discard(self) -> str | None:
+        return next(filter(None, self._rpc.all(Worker.discard)), None)
+
+    def _shares(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
+        loads = [Load(sample.sequence.prompt, len(sample.sequence.suffix_ids) + 1) for sample in samples]
+        return [samples[span.start : span.stop] for span in balance(loads, self._rpc.group.size)]
+
+
+def _of(samples: Sequence[Sample], logprobs: Logprobs | None) -> Logprobs | None:
+    return None if logprobs is None else {sample.key: logprobs[sample.key] for sample in samples}
+
+
+def _merged(parts: Sequence[Logprobs]) -> Logprobs:
+    return {key: values for part in parts for key, values in part.items()}

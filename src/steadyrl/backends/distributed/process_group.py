@@ -1,0 +1,118 @@
+"""The ranks of a job, and every collective call that steadyrl makes among them. FSDP2 makes its own."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from steadyrl.backends.distributed.heartbeat import Heartbeat
+from steadyrl.core.errors import RunError, SteadyError, first_line
+from steadyrl.core.text import without_secrets
+
+BUCKET_VALUES = 2**25
+# A rank may wait for as long as the leader's rewards take. It is the heartbeat that finds a dead one.
+_RPC_TIMEOUT = timedelta(days=7)
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)  # ranks that are alive and disagree on a collective call would wait for ever
+
+
+class ProcessGroup:
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, heartbeat: Heartbeat) -> None:
+        self.rank, self.size, self.device, self.heartbeat = rank, size, device, heartbeat
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        with self.together():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+            self._rpc = dist.new_group(backend="gloo", timeout=_RPC_TIMEOUT)
+            self.mesh = init_device_mesh(device.type, (size,))  # now, since it may be a collective call itself
+
+    def leave(self) -> None:
+        if self.device.type == "cuda" and self.heartbeat.failure:  # NCCL would wait for a call that cannot end
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work with collective calls. A rank that fails in it leaves the others waiting, so the group is lost."""
+        if self.heartbeat.failure:
+            raise RunError(self.heartbeat.failure)
+        try:
+            yield
+        except Exception as error:
+            is_a_link = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+            cause = (is_a_link and self.heartbeat.find_the_missing()) or self.blame(error)
+            raise RunError(self.heartbeat.report(cause)) from error
+
+    def blame(self, error: BaseException) -> str:
+        what = str(error)
+        if not isinstance(error, SteadyError):  # its traceback stays on this rank, so say where it was raised
+            place = "".join(f" ({at.filename}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)[-1:])
+            what = f"{type(error).__name__}: {first_line(error)}{place}"
+        return without_secrets(f"{self.heartbeat.name} failed: {what}")
+
+    def scatter(self, one_for_each: list[Any] | None = None) -> Any:
+        """From the leader."""
+        mine = [None]
+        dist.scatter_object_list(mine, one_for_each, src=0, group=self._rpc)
+        return mine[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """To the leader."""
+        values = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self._rpc)
+        return values or []
+
+    def largest(self, count: int) -> int:
+        value = torch.tensor(count)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return int(value)
+
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
+        """In place. Small ones travel together."""
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
+            dist.all_reduce(flat)
+            for tensor, total in zip(bucket, flat.flatten().split([one.numel() for one in bucket]), strict=True):
+                tensor.copy_(total.view_as(tensor))
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), src=0)
+
+    def whole(self, shard: Tensor) -> Tensor:
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
+
+    def spread(self, whole: Tensor | None, shard: Tensor) -> None:
+        """Fill each rank's shard from the leader's whole tensor."""
+        assert isinstance(shard, DTensor)
+        source = torch.empty(shard.shape, dtype=shard.dtype, device=self.device) if whole is None else whole
+        shard.copy_(distribute_tensor(source.to(self.device, shard.dtype), self.mesh, shard.placements))
+
+    def save(self, state: Mapping[str, Tensor], folder: Path) -> None:
+        """A failure on any rank is raised on all, as a CheckpointException, and the group stays whole."""
+        save(dict(state), checkpoint_id=folder)
+
+    def load(self, state: Mapping[str, Tensor], folder: Path) -> None:
+        load(dict(state), checkpoint_id=folder)
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    values = 0
+    for tensor in tensors:
+        if bucket and values + tensor.numel() > BUCKET_VALUES:
+            yield bucket
+            bucket, values = [], 0
+        bucket.append(tensor)
+        values += tensor.numel()
+    yield from filter(None, [bucket])

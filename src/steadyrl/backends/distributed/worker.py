@@ -1,0 +1,137 @@
+"""What one rank does when it is told to. The leader has a worker too."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from steadyrl.backends.distributed.process_group import ProcessGroup
+from steadyrl.backends.distributed.sharding import ShardedMicroBatchRunner, ShardedPolicy, ShardedUpdater
+from steadyrl.backends.probe import load_policy
+from steadyrl.core.episodes import Prompt
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import Constraint, Recipe
+from steadyrl.inference.engine import Request, StepResult
+from steadyrl.inference.grammar import Grammar
+from steadyrl.inference.local import LocalCore
+from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
+from steadyrl.learning.samples import Sample
+from steadyrl.learning.updater import LocalUpdater
+from steadyrl.model.info import read_model_info
+from steadyrl.model.loading import choose_dtype
+
+PASSES_PER_CALL = 8  # more would keep a new request waiting, and fewer would have the ranks wait for each other
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """All that a rank needs. Data, rewards and environments stay with the leader."""
+
+    recipe: Recipe
+    shows_images: bool
+    stop_ids: frozenset[int]
+    constraint: Constraint | None
+
+
+class Worker:
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+        self.findings: list[Finding] = []  # sent with the next reply
+        self.shards: ShardedPolicy | None = None
+        self._sampling = ExitStack()
+
+    def load(self, config: WorkerConfig) -> None:
+        recipe, notify = config.recipe, self.findings.append
+        info = read_model_info(recipe.model, config.shows_images)
+        if recipe.memory.shard:
+            dtype = str(choose_dtype(recipe.model, self._group.device)).removeprefix("torch.")
+            on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory={"gradient_checkpointing": False})
+            self.shards = ShardedPolicy(load_policy(on_host, info, notify), recipe, self._group)
+            self.policy, sampled = self.shards.policy, self.shards.whole
+            runner = ShardedMicroBatchRunner(self.shards, self._group, recipe, notify)
+            self.updater: LocalUpdater = ShardedUpdater(self.policy, recipe, runner)
+        else:
+            self.policy = sampled = load_policy(recipe.changed(model={"device": str(self._group.device)}), info, notify)
+            self.updater = LocalUpdater(self.policy, recipe, MicroBatchRunner(self.policy, recipe, notify))
+        grammar = Grammar(config.constraint, info, config.stop_ids) if config.constraint else None
+        self._core = LocalCore(sampled, recipe, config.stop_ids, grammar, notify)
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
+    def start_sampling(self) -> None:
+        self._sampling.enter_context(self._core.sampling())
+
+    def sample(self, added: Mapping[int, Request], released: Sequence[int]) -> StepResult:
+        """The turns come without their prompts, which the leader has."""
+        results = [self._core.step(added, released)]
+        while len(results) < PASSES_PER_CALL and not self._core.is_idle:
+            results.append(self._core.step({}, ()))
+        finished = {key: replace(turn, prompt=Prompt("", ())) for one in results for key, turn in one.finished.items()}
+        return StepResult(finished, sum(result.recomputed_tokens for result in results))
+
+    def stop_sampling(self) -> None:
+        self._sampling.close()
+
+    def logprobs(self, samples: Sequence[Sample], of_reference: bool) -> Logprobs:
+        self.release()
+        return _portable(self.updater.logprobs(samples, of_reference))
+
+    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
+        self.release()
+        backward = self.updater.backward(samples, old, reference)
+        return replace(backward, logprobs=_portable(backward.logprobs))
+
+    def share_of_norm(self) -> float:
+        """Completes the gradient. The squares of the ranks' answers add up to that of its norm."""
+        if self.shards:
+            return self.updater.gradient_norm()
+        gradients: list[Tensor] = []
+        for weight in self.policy.trainable().values():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(weight.grad)
+        self._group.all_reduce(gradients)
+        return self.updater.gradient_norm() if self._group.rank == 0 else 0.0
+
+    def apply(self, lr: float, gradient_norm: float) -> None:
+        self.updater.apply(lr, gradient_norm)
+
+    def discard(self) -> str | None:
+        return self.updater.discard()
+
+    def gather_for_sampling(self) -> None:
+        assert self.shards
+        self.shards.gather_for_sampling()
+
+    def gather_on_leader(self, only_trained: bool, dtype: torch.dtype | None) -> None:
+        assert self.shards
+        self.shards.gather_on_leader(only_trained, dtype)
+
+    def release(self) -> None:
+        if self.shards:
+            self.shards.release()
+
+    def take_leaders_weights(self) -> None:
+        only_trained = self.policy.adapter is not None
+        if self.shards:
+            self.shards.spread_from_leader(only_trained)
+        else:
+            weights = self.policy.network.model.parameters()
+            self._group.broadcast(weight for weight in weights if weight.requires_grad or not only_trained)
+
+    def take_leaders_optimizer_state(self) -> None:
+        self._group.broadcast(self.updater.optimizer.state().values())
+
+    def save_optimizer_state(self, folder: Path) -> None:
+        self._group.save(self.updater.optimizer.state(), folder)
+
+    def load_optimizer_state(self, folder: Path) -> None:
+        self._group.load(self.updater.optimizer.state(), folder)
+
+
+def _portable(logprobs: Logprobs) -> Logprobs:
+    """Copies, since a pickled view takes all of its pass's values along."""
+    return {key: values.to("cpu", copy=True) for key, values in logprobs.items()}

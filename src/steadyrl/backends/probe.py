@@ -1,0 +1,109 @@
+"""Loads a policy on the fastest path that gives the model's own logits, by trying each on a few tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadyrl.core.episodes import Prompt, Turn
+from steadyrl.core.errors import InputError, first_line
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import Recipe
+from steadyrl.inference.cuda_graphs import CudaGraphs
+from steadyrl.inference.local import make_runner
+from steadyrl.inference.model_runner import Chunk
+from steadyrl.model import attention
+from steadyrl.model.info import ModelInfo
+from steadyrl.model.loading import load_network
+from steadyrl.model.memory import is_out_of_memory
+from steadyrl.model.merged_sequence import MergedSequence
+from steadyrl.model.network import Network
+from steadyrl.model.plain import PlainBackend
+from steadyrl.model.policy import Policy
+from steadyrl.model.shared_prefix import SharedPrefixBackend
+from steadyrl.tasks.images import to_image_ref
+
+_TOLERANCES = {torch.bfloat16: 0.1, torch.float32: 2e-4, torch.float64: 2e-5}  # on the logits' relative error
+_PROMPT_TOKENS, _SAMPLED_TOKENS = 5, 3
+_TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
+
+
+def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
+    """Leaves the model set to the attention that the chosen path needs."""
+    loaded, adapter = load_network(recipe, info)
+    model, config = loaded.model, loaded.attention_config
+    plain = Policy(loaded, PlainBackend(), adapter, config._attn_implementation)
+    dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
+    network = Network(model, dtype, loaded.tower)
+    turns = _trial_turns(network)
+    with torch.no_grad():
+        ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
+        expected = network.stock_logits(ids, [turn.prompt for turn in turns]).float()[:, -_SAMPLED_TOKENS - 1 : -1]
+    if not expected.isfinite().all():
+        raise InputError("The model's logits are not finite. Its weights are damaged; start from another checkpoint.")
+
+    def find_fault(policy: Policy) -> str | None:
+        try:
+            error = _relative_error(replace(policy, network=network), turns, expected)
+        except Exception as failure:  # whatever the model's code raises, this path cannot serve it
+            if is_out_of_memory(failure):
+                raise
+            return first_line(failure)
+        return None if error <= _TOLERANCES[dtype] else f"its logits differ by {error:.1e}"
+
+    if recipe.memory.share_prefix and info.plain_reason is None:
+        config._attn_implementation = attention.NAME
+        shared = replace(plain, attention=SharedPrefixBackend())
+        fault = find_fault(shared)
+        if fault is None:
+            return shared
+        config._attn_implementation = plain.stock_attention
+        notify(Finding("plain-path", "warning", f"This model takes the plain path, which is slower: {fault}."))
+    fault = find_fault(plain)
+    if fault is None:
+        return plain
+    uncached = replace(plain, samples_with_cache=False)
+    if find_fault(uncached) is None:
+        notify(Finding("no-cache", "warning", f"This model samples without a cache, which is slow: {fault}."))
+        return uncached
+    raise InputError(
+        f"steadyrl cannot reproduce this {model.config.model_type} model's logits: {fault}. Choose another."
+    )
+
+
+def _trial_turns(network: Network) -> list[Turn]:
+    """Two rows that share a prompt. Encoding an image can take long, so only an untested family is shown one."""
+    drawn = torch.randint(3, min(1000, network.config.vocab_size), (2, 8), generator=torch.Generator().manual_seed(0))
+    if network.ban is not None:
+        drawn = (network.ban == 0).nonzero()[:, 0].cpu()[drawn % int((network.ban == 0).sum())]
+    prompt = Prompt("", tuple(drawn[0, :_PROMPT_TOKENS].tolist()))
+    if network.tower and network.model.config.model_type not in _TESTED_VISION_FAMILIES:
+        reader = network.tower.reader
+        image = to_image_ref(np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8))
+        shown = reader.processor.tokenizer.encode(reader.footprint(image).text, add_special_tokens=False)
+        prompt = Prompt("", (*shown, *prompt.ids), (image,))
+    return [Turn(prompt, tuple(row), (0.0,) * len(row), "length") for row in drawn[:, _PROMPT_TOKENS:].tolist()]
+
+
+@torch.no_grad()
+def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> float:
+    """The worse of scoring and decoding. Pages of two tokens bring every part of the KV cache into play."""
+    network, prompt = policy.network, turns[0].prompt
+    (scored,) = policy.attention.passes(network, [MergedSequence((turn,)) for turn in turns], len(turns))
+
+    runner = make_runner(policy, page_tokens=2, max_tokens=0, graphs=CudaGraphs(network.device))
+    states, hidden = runner.run([], [Chunk(None, prompt.ids, prompt.images)])
+    states, decoded = list(states) * len(turns), [hidden.expand(len(turns), -1)]
+    for at in range(_SAMPLED_TOKENS - 1):
+        chunks = [Chunk(state, (turn.sampled_ids[at],)) for state, turn in zip(states, turns, strict=True)]
+        states, hidden = runner.run(chunks, [])
+        decoded.append(hidden)
+
+    logits = network.logits(torch.cat([scored.hidden, torch.stack(decoded, dim=1).flatten(0, 1)])).float()
+    expected = expected.flatten(0, 1).repeat(2, 1)
+    if network.ban is not None:
+        logits, expected = logits[:, network.ban == 0], expected[:, network.ban == 0]
+    expected = expected.log_softmax(dim=-1)
+    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1).clamp(min=1e-6)
+    return float(((logits.log_softmax(dim=-1) - expected).norm(dim=-1) / spread).max())

@@ -1,0 +1,228 @@
+"""Checks the promises on a user's own model and data, against the model as stock transformers runs it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from steadyrl.backends.local import LocalBackend
+from steadyrl.backends.probe import load_policy
+from steadyrl.core.episodes import Episode, Turn
+from steadyrl.core.errors import RunError
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.plan import make_plan
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.results import Check, Verification
+from steadyrl.core.text import counted
+from steadyrl.experiments.stock import stock_backward, stock_logprobs
+from steadyrl.learning.learner import sampler_gaps
+from steadyrl.learning.micro_batches import Logprobs, MicroBatchRunner
+from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
+from steadyrl.model.merged_sequence import merge_turns
+from steadyrl.model.policy import Policy
+from steadyrl.tasks.order import Cursor
+from steadyrl.training.setup import Setup
+from steadyrl.training.sources import RolloutBatch, RolloutSource, make_batch
+
+# The checks run on a small cut of a step, so that they take a minute or two on any model.
+MAX_NEW_TOKENS = 16
+MAX_NEW_TOKENS_OF_AN_AGENT = 48  # enough for an action, without which no episode has a second turn
+MAX_PROMPTS = 4
+COMPARED_GROUPS, COMPARED_PER_GROUP = 2, 3
+COMPARED_TURNS = 2
+
+# Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
+TOLERANCES = {torch.float64: (1e-5, 1e-5), torch.float32: (2e-3, 1e-3), torch.bfloat16: (0.5, 0.15)}
+
+Comparison = Callable[[Setup, Policy, Notify], list[Check]]
+
+
+def verify_setup(setup: Setup, notify: Notify, against: Comparison | None = None) -> Verification:
+    def notify_unless_expected(finding: Finding) -> None:
+        if finding.rule != "sampling-budget":  # answers this short rarely earn a reward
+            notify(finding)
+
+    setup = _cut_down(setup)
+    policy = load_policy(setup.recipe, setup.info, notify)
+    backend = LocalBackend(setup.backend_config(notify_unless_expected), policy)
+    batch = RolloutSource(setup, backend).next(0, Cursor())
+    episodes = [episode for group in batch.sampled[:COMPARED_GROUPS] for episode in group.episodes[:COMPARED_PER_GROUP]]
+    compared = [episode.turns[:COMPARED_TURNS] for episode in episodes if episode.turns]
+    if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
+        raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
+    checks = list(_compare(policy, setup.recipe, compared, notify))
+    if policy.attention.shares_prefix:
+        checks.append(_prompt_once(policy, setup.recipe, compared, notify))
+    checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
+    if against is not None:
+        del backend  # its optimiser's memory is needed
+        checks += against(setup, policy, notify_unless_expected)
+    return Verification(tuple(checks))
+
+
+def _cut_down(setup: Setup) -> Setup:
+    batch, new_tokens = setup.recipe.batch, MAX_NEW_TOKENS_OF_AN_AGENT if setup.recipe.env else MAX_NEW_TOKENS
+    small = {"prompts_per_step": min(batch.prompts_per_step, MAX_PROMPTS), "max_prompts_per_step": None}
+    if setup.plan.rollouts_per_step * setup.plan.epochs_per_step % setup.plan.updates_per_step == 0:
+        # Updates that were all of one size stay so, which TRL needs.
+        per_epoch = math.gcd(setup.plan.updates_per_step // setup.plan.epochs_per_step, MAX_PROMPTS * batch.group_size)
+        small["updates_per_step"] = per_epoch * batch.epochs_per_step
+    recipe = setup.recipe.changed(
+        batch=small if batch.prompts_per_step > MAX_PROMPTS else {},
+        sampling={"max_new_tokens": min(setup.recipe.sampling.max_new_tokens, new_tokens)},
+        algorithm={"overlong_buffer_tokens": None},
+        run={"steps": 1},
+    )
+    return with_recipe(setup, recipe)
+
+
+def with_recipe(setup: Setup, recipe: Recipe) -> Setup:
+    plan = make_plan(recipe, len(setup.tasks))
+    return replace(setup, recipe=recipe, plan=plan, rollouts=replace(setup.rollouts, plan=plan))
+
+
+def make_check(name: str, difference: float, tolerance: float, detail: str) -> Check:
+    return Check(name, difference <= tolerance, difference, tolerance, detail)
+
+
+def _runner(policy: Policy, recipe: Recipe, size: int, notify: Notify) -> MicroBatchRunner:
+    return MicroBatchRunner(
+        policy, recipe.changed(memory={"update_micro_batch": size, "experience_micro_batch": size}), notify
+    )
+
+
+def _samples(episodes: Sequence[Sequence[Turn]], recipe: Recipe, uneven: bool) -> tuple[Sample, ...]:
+    """Made-up advantages and lengths, since real ones may be all alike and would then prove nothing."""
+    rollouts = []
+    for number, sequence in enumerate(sequence for turns in episodes for sequence in merge_turns(turns)):
+        *earlier, last = sequence.turns
+        end = max(1, len(last.sampled_ids) - (5 * number % 13 if uneven else 0))
+        masks = last.choices and last.choices[:end], last.allowed and last.allowed[:end]
+        turns = [*earlier, Turn(last.prompt, last.sampled_ids[:end], last.logprobs[:end], "stop", *masks)]
+        tokens = sum(len(turn.sampled_ids) for turn in turns)
+        advantages = [(-1) ** number * (1 + number / 3 + token % 3 / 4) for token in range(tokens)]
+        rollouts.append(make_samples(number, turns, advantages))
+    return make_update(rollouts, recipe.algorithm, recipe.sampling.max_new_tokens).samples
+
+
+def _compare(policy: Policy, recipe: Recipe, episodes: Sequence[Sequence[Turn]], notify: Notify) -> Iterator[Check]:
+    logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
+    sampled = _samples(episodes, recipe, uneven=False)
+    whole, *split = (_runner(policy, recipe, size, notify) for size in (len(sampled), 1, 2))
+    gap = float(sampler_gaps(sampled, whole.logprobs(sampled)).max())
+    sampler_tolerance = TOLERANCES[torch.bfloat16][0] if recipe.vllm else logprob_tolerance  # vLLM has its own dtype
+    yield make_check("sampler-learner-logprobs", gap, sampler_tolerance, "largest gap")
+
+    samples = _samples(episodes, recipe, uneven=True)
+    sizes = f"{len(samples)} sequences at a time against 1 and 2"
+    logprobs = whole.logprobs(samples)
+    gaps = [_largest_difference(logprobs, runner.logprobs(samples)) for runner in split]
+    yield make_check("micro-batch-logprobs", _worst(gaps), logprob_tolerance, sizes)
+    stock = stock_logprobs(policy, samples, recipe.sampling.temperature)
+    path = "shared-prefix" if policy.attention.shares_prefix else "plain"
+    detail = f"the {path} path against stock transformers"
+    yield make_check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
+
+    # Made-up old and reference policies, so that clipping and KL take part. Their ratios lie well clear of the ends
+    # of any usual clip range, where rounding alone would switch a token's gradient off. Two samples in six are clipped.
+    old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
+    reference = _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
+    whole.backward(samples, old, reference)
+    gradient = {name: values.to("cpu", copy=True) for name, values in _gradient(policy).items()}
+    distances = []
+    for runner in split:
+        runner.backward(samples, old, reference)
+        distances.append(gradient_distance(gradient, _gradient(policy)))
+    yield make_check("micro-batch-gradient", _worst(distances), gradient_tolerance, sizes)
+    stock_backward(policy, samples, old, reference, recipe)
+    yield make_check("fast-path-gradient", gradient_distance(gradient, _gradient(policy)), gradient_tolerance, detail)
+    policy.network.model.zero_grad()
+
+
+def _shifted(logprobs: Logprobs, offsets: Sequence[float]) -> Logprobs:
+    return {key: values + offsets[key[0] % len(offsets)] for key, values in logprobs.items()}
+
+
+def _worst(values: Sequence[float]) -> float:
+    return math.nan if any(map(math.isnan, values)) else max(values)
+
+
+def _largest_difference(ours: Logprobs, theirs: Logprobs) -> float:
+    return _worst([float((ours[key] - theirs[key]).abs().max()) for key in ours])
+
+
+def _gradient(policy: Policy) -> dict[str, Tensor]:
+    return {name: weight.grad for name, weight in policy.trainable().items() if weight.grad is not None}
+
+
+def gradient_distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> float:
+    """Relative to the size of `ours`. Two zeros prove nothing."""
+    apart = size = 0.0
+    for name in ours.keys() | theirs.keys():
+        own, other = (side[name].cpu() if name in side else torch.zeros(()) for side in (ours, theirs))
+        apart += float((own - other).square().sum())
+        size += float(own.square().sum())
+    return math.sqrt(apart / size) if size else math.nan
+
+
+@contextmanager
+def _counting_tokens(policy: Policy) -> Iterator[list[int]]:
+    """Count at the model's door, whatever the code in front of it believes."""
+    calls: list[int] = []
+    embedding = policy.network.model.get_input_embeddings()
+    hook = embedding.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].numel()))
+    try:
+        yield calls
+    finally:
+        hook.remove()
+
+
+def _prompt_once(policy: Policy, recipe: Recipe, episodes: Sequence[Sequence[Turn]], notify: Notify) -> Check:
+    samples = _samples(episodes, recipe, uneven=True)
+    sequences = [sample.sequence for sample in samples]
+    needed = sum(len(prompt.ids) for prompt in {sequence.prompt for sequence in sequences})
+    needed += sum(len(sequence.suffix_ids) for sequence in sequences)
+    with _counting_tokens(policy) as calls:
+        _runner(policy, recipe, 1, notify).logprobs(samples)
+    return make_check("prompt-computed-once", abs(sum(calls) - needed), 0, f"{sum(calls)} tokens run, {needed} needed")
+
+
+def with_made_up_rewards(setup: Setup, batch: RolloutBatch) -> SampleBatch:
+    """A full step in which every group has something to teach, whatever the filter and the rewards made of it."""
+    scored = [
+        replace(
+            group,
+            episodes=tuple(_as_finished(episode, index % 2) for index, episode in enumerate(group.episodes, number)),
+            greedy=group.greedy and _as_finished(group.greedy, 0.5),
+        )
+        for number, group in enumerate(batch.sampled[: setup.plan.prompts_per_step])
+    ]
+    return make_batch(setup, scored, scored)[1]
+
+
+def _count_work(setup: Setup, backend: LocalBackend, batch: RolloutBatch) -> Check:
+    """One real step. Its rewards are replaced, so that filtering and missing scores cannot excuse a miscount."""
+    plan = setup.plan
+    groups = batch.sampled[: plan.prompts_per_step]
+    updates: list[None] = []
+    backend.optimizer.adam.register_step_post_hook(lambda *_: updates.append(None))
+    backend.learn(with_made_up_rewards(setup, batch))
+    prompts, rollouts = len({group.task.index for group in groups}), sum(len(group.episodes) for group in groups)
+    surplus = max(0, len(batch.sampled) - plan.max_prompts_per_step) + max(0, batch.kept_groups - plan.prompts_per_step)
+    planned = (plan.prompts_per_step, plan.rollouts_per_step, plan.updates_per_step)
+    difference = surplus + sum(abs(a - b) for a, b in zip(planned, (prompts, rollouts, len(updates)), strict=True))
+    detail = (
+        f"counted {counted(prompts, 'prompt')}, {counted(rollouts, 'rollout')} and {counted(len(updates), 'update')}"
+    )
+    return make_check("plan-counted-work", difference, 0, detail)
+
+
+def _as_finished(episode: Episode, reward: float) -> Episode:
+    if not episode.turns:
+        return episode
+    return replace(
+        episode, reward=reward, play=None, turns=tuple(replace(turn, stop_reason="stop") for turn in episode.turns)
+    )

@@ -1,0 +1,1 @@
+"""Generates replies to requests: with the learner's own weights, or through vLLM."""

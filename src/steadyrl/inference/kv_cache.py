@@ -1,0 +1,127 @@
+"""Keys and values in pages of a few tokens, which sequences with a common start share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from steadyrl.model.attention import KeysAndValues
+
+_UNPLACED = -1
+
+
+@dataclass(eq=False)
+class Page:
+    slot: int = _UNPLACED  # in the pools
+    filled_tokens: int = 0
+    copy_of: "Page | None" = None  # until it is placed
+
+
+@dataclass(frozen=True, eq=False)
+class PagedState:
+    """Every page but the last is full. A longer state may have filled the last one further."""
+
+    pages: tuple[Page, ...] = ()
+    tokens: int = 0
+    next_position: int = 0  # less than `tokens` after an image, under multimodal rotary positions
+
+
+class KvCache:
+    """Each layer has a pool of [slots, kv heads, page tokens, width] for keys, and one for values.
+
+    The pools grow with the pages that are held, and a page is held for as long as a state refers to it.
+    """
+
+    def __init__(self, page_tokens: int, max_tokens: int, device: torch.device) -> None:
+        self.page_tokens, self._max_slots, self._device = page_tokens, max_tokens // page_tokens, device
+        self.pools: KeysAndValues = {}
+        self.slots = 0
+        self._pages: WeakSet[Page] = WeakSet()
+        self._unplaced: list[Page] = []
+
+    @property
+    def held_tokens(self) -> int:
+        return len(self._pages) * self.page_tokens
+
+    def extend(self, state: PagedState, new_tokens: int, next_position: int) -> PagedState:
+        """`state` stays valid. The first to continue a page writes on in it, and any other gets a copy."""
+        pages, tokens = state.pages, state.tokens + new_tokens
+        used_tokens = state.tokens % self.page_tokens
+        if used_tokens and pages[-1].filled_tokens != used_tokens:
+            pages = (*pages[:-1], self._new_page(copy_of=pages[-1]))
+        pages += tuple(self._new_page() for _ in range(len(pages), math.ceil(tokens / self.page_tokens)))
+        for index in range(state.tokens // self.page_tokens, len(pages)):
+            pages[index].filled_tokens = min(self.page_tokens, tokens - index * self.page_tokens)
+        return PagedState(pages, tokens, next_position)
+
+    def place(self, zones: Sequence[tuple[range, Sequence[Page]]]) -> None:
+        """Give every new page a slot, and bring each zone's pages into its slots, so that one kernel can read them.
+
+        Only pages that lie outside their zone move, and those in their way.
+        """
+        moving = {page for slots, pages in zones for page in pages if page.slot not in slots}.union(self._unplaced)
+        self._grow(max(len(self._pages), *(slots.stop for slots, _ in zones)))
+        if not moving:
+            return
+        occupants = {page.slot: page for page in self._pages if page not in moving}
+        targets: dict[Page, int] = {}
+        others = self._unplaced
+        for slots, pages in zones:
+            own = set(pages)
+            vacancies = (slot for slot in slots if occupants.get(slot) not in own)
+            for page, slot in zip(filter(moving.__contains__, pages), vacancies, strict=False):
+                if slot in occupants:
+                    others.append(occupants[slot])
+                occupants[slot], targets[page] = page, slot
+        # From the far end, where they are least likely to be in the way again.
+        free_slots = (slot for slot in reversed(range(self.slots)) if slot not in occupants)
+        targets |= zip([page for page in others if page not in targets], free_slots, strict=False)
+        self._move(targets)
+        self._unplaced = []
+
+    def write(self, layer: nn.Module, key: Tensor, value: Tensor, slots: Tensor, offsets: Tensor) -> None:
+        """`key` and `value` are [1, kv heads, tokens, width]."""
+        if layer not in self.pools:
+            self.pools[layer] = self._new_pool(key), self._new_pool(value)
+        for pool, new in zip(self.pools[layer], (key, value), strict=True):
+            pool[slots, :, offsets] = new[0].transpose(0, 1)
+
+    def read(self, layer: nn.Module, slots: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+        """A copy of one sequence, as [1, kv heads, tokens, width]."""
+        key, value = (pool.transpose(0, 1).index_select(1, slots).flatten(1, 2) for pool in self.pools[layer])
+        return key[None, :, :tokens], value[None, :, :tokens]
+
+    def _new_page(self, copy_of: Page | None = None) -> Page:
+        page = Page(copy_of=copy_of)
+        self._pages.add(page)
+        self._unplaced.append(page)
+        return page
+
+    def _move(self, targets: dict[Page, int]) -> None:
+        moves = [(slot, (page.copy_of or page).slot) for page, slot in targets.items()]
+        moves = [(slot, source) for slot, source in moves if source != _UNPLACED]
+        if moves:
+            to, source = torch.tensor(moves, device=self._device).unbind(1)
+            for pool in (pool for pair in self.pools.values() for pool in pair):
+                pool.index_copy_(0, to, pool.index_select(0, source))
+        for page, slot in targets.items():
+            page.slot, page.copy_of = slot, None
+
+    def _grow(self, needed_slots: int) -> None:
+        """A layer at a time, so that the old pools and the new are never all held at once."""
+        if needed_slots > self.slots:
+            self.slots = needed_slots * 3 // 2
+            if needed_slots <= self._max_slots:
+                self.slots = min(self.slots, self._max_slots)
+            for layer, old_pools in self.pools.items():
+                self.pools[layer] = self._new_pool(old_pools[0]), self._new_pool(old_pools[1])
+                for pool, old_pool in zip(self.pools[layer], old_pools, strict=True):
+                    pool[: len(old_pool)] = old_pool
+
+    @torch.inference_mode(False)
+    def _new_pool(self, like: Tensor) -> Tensor:
+        """Zeros, since a masked value is still multiplied by 0 and so must be finite."""
+        return like.new_zeros(self.slots, like.shape[1], self.page_tokens, like.shape[3])

@@ -1,0 +1,107 @@
+"""The engine on one device. It runs the learner's own weights, and reads none of the model's generation defaults."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from steadyrl.core.findings import Notify
+from steadyrl.core.recipe import Recipe
+from steadyrl.core.shape import KV_PAGE_TOKENS, PREFILL_TOKENS_PER_PASS
+from steadyrl.inference.cuda_graphs import CudaGraphs
+from steadyrl.inference.engine import Request, StepResult
+from steadyrl.inference.grammar import Grammar
+from steadyrl.inference.model_runner import ModelRunner
+from steadyrl.inference.paged_runner import PagedRunner
+from steadyrl.inference.plain_runner import PlainRunner
+from steadyrl.inference.scheduler import Limits, Scheduler
+from steadyrl.inference.token_sampler import TokenSampler
+from steadyrl.model.memory import Estimator, halve_after_out_of_memory, is_out_of_memory
+from steadyrl.model.policy import Policy
+
+
+class LocalCore:
+    def __init__(
+        self, policy: Policy, recipe: Recipe, stop_ids: Collection[int], grammar: Grammar | None, notify: Notify
+    ) -> None:
+        self._policy, self._notify = policy, notify
+        network, memory = policy.network, recipe.memory
+        self._sampler = TokenSampler(stop_ids, grammar)
+        self._graphs = CudaGraphs(network.device)
+        # An environment's timing decides which rows share a pass, so there a row's rounding must not depend on that.
+        self._batch_invariant = recipe.env is not None and network.device.type == "cpu"
+        estimator = Estimator(network, policy.attention.shares_prefix)
+        self._limits = Limits(
+            rows=estimator.sampling_rows() if memory.sampling_batch == "auto" else memory.sampling_batch,
+            kv_tokens=estimator.kv_cache_tokens() if memory.kv_cache_tokens == "auto" else memory.kv_cache_tokens,
+            prefill_tokens=PREFILL_TOKENS_PER_PASS[network.device_kind],
+        )
+        self._most_rows = 0  # that have run at once
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        self._scheduler = Scheduler(self._new_runner(), self._limits)
+        try:
+            with self._policy.network.sampling(self._batch_invariant):
+                yield
+        finally:
+            del self._scheduler
+
+    @property
+    def is_idle(self) -> bool:
+        return self._scheduler.is_idle
+
+    def step(self, added: Mapping[int, Request], released: Sequence[int]) -> StepResult:
+        """One forward pass, which gives each row whose prompt is computed its next token."""
+        scheduler = self._scheduler
+        for holder_id in released:
+            scheduler.release(holder_id)
+        for request_id, request in added.items():
+            scheduler.add(request_id, self._sampler.start(request))
+        recomputed_before, is_short_of_memory = scheduler.recomputed_tokens, False
+        try:
+            self._forward_and_draw()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            is_short_of_memory = True
+        finished = scheduler.pop_finished()
+        if is_short_of_memory:
+            self._halve_limits()
+        return StepResult(finished, scheduler.recomputed_tokens - recomputed_before)
+
+    @torch.no_grad()
+    def _forward_and_draw(self) -> None:
+        scheduler = self._scheduler
+        scheduled = scheduler.schedule()
+        self._most_rows = max(self._most_rows, len(scheduler.running))
+        if scheduled.decodes or scheduled.prefills:
+            scheduler.update(scheduled, *scheduler.runner.run(scheduled.decodes, scheduled.prefills))
+        rows = scheduler.ready_rows()
+        if rows:
+            logits = self._policy.network.logits(torch.stack([row.hidden for row in rows]))
+            self._sampler.draw(logits, [row.completion for row in rows])
+
+    def _halve_limits(self) -> None:
+        """For the rest of the run. The failed pass may have spoilt the cache, so all of it is computed again."""
+        rows = min(self._limits.rows, self._most_rows)
+        # The cache is cut no lower than what the rows that remain would need on their own.
+        kv_tokens = max(self._scheduler.runner.held_tokens, self._scheduler.running_tokens_at_most()) // 2
+        self._scheduler.restart(self._new_runner())
+        self._limits = self._scheduler.limits = Limits(
+            rows=halve_after_out_of_memory("sampling_batch", rows, self._notify),
+            kv_tokens=min(self._limits.kv_tokens, kv_tokens),
+            prefill_tokens=max(1, self._limits.prefill_tokens // 2),
+        )
+
+    def _new_runner(self) -> ModelRunner:
+        page_tokens = KV_PAGE_TOKENS[self._policy.network.device_kind]
+        return make_runner(self._policy, page_tokens, self._limits.kv_tokens, self._graphs, self._batch_invariant)
+
+
+def make_runner(
+    policy: Policy, page_tokens: int, max_tokens: int, graphs: CudaGraphs, batch_invariant: bool = False
+) -> ModelRunner:
+    if policy.attention.shares_prefix:
+        return PagedRunner(policy.network, page_tokens, max_tokens, graphs, batch_invariant)
+    return PlainRunner(policy.network, policy.samples_with_cache)

@@ -1,0 +1,41 @@
+"""What the scheduler asks of a model: to continue sequences from the state that their tokens have left."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from steadyrl.core.episodes import TokenIds
+from steadyrl.core.images import ImageRef
+
+
+class SequenceState(Protocol):
+    """All that the model remembers of a sequence: keys and values, and any recurrent state.
+
+    Only its runner looks inside. Its memory is free again once nothing refers to it.
+    """
+
+    @property
+    def tokens(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Chunk:
+    state: Any  # the runner's own kind of SequenceState, or None at the start of a sequence
+    ids: TokenIds
+    images: tuple[ImageRef, ...] = ()
+
+
+class ModelRunner(Protocol):
+    # If true, any state can be continued any number of times, by chunks of any length, and the results share its
+    # memory. If false, a prefill is a whole sequence, and only the state that it leaves can be decoded more than once.
+    shares_prefixes: bool
+    page_tokens: int  # the unit in which a sequence's memory grows
+    image_id: int | None
+
+    @property
+    def held_tokens(self) -> int: ...
+
+    def run(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> tuple[Sequence[SequenceState], Tensor]:
+        """For each chunk, decodes first, the new state and the last token's output, [chunks, width]."""

@@ -1,0 +1,134 @@
+"""Draws one token per row, each from its own random stream."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from steadyrl.core.episodes import Turn
+from steadyrl.core.errors import DivergedError
+from steadyrl.core.recipe import Sampling
+from steadyrl.inference.engine import Request
+from steadyrl.inference.grammar import Grammar, GrammarMatcher
+from steadyrl.model.scoring import only_allowed
+
+_NOISE_BLOCK_TOKENS = 16
+
+
+class Completion:
+    """A reply while it is being sampled."""
+
+    def __init__(self, request: Request, matcher: GrammarMatcher | None) -> None:
+        self.request, self.matcher = request, matcher
+        self.ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.choices: list[int] = []
+        self.stop_reason: Literal["stop", "length"] | None = None
+        self._stream = np.random.default_rng(request.seed.value)
+        self._noise = np.empty(0, np.float32)
+        self._noise_end = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(self.request.prompt.ids) + len(self.ids)
+
+    def noise(self, side: int) -> np.ndarray:
+        """[2, side] for the next token. It depends on the token's position, and not on how often it is asked for."""
+        if len(self.ids) == self._noise_end:
+            self._noise = self._stream.standard_exponential((_NOISE_BLOCK_TOKENS, 2, side), dtype=np.float32)
+            self._noise_end += _NOISE_BLOCK_TOKENS
+        noise: np.ndarray = self._noise[len(self.ids) % _NOISE_BLOCK_TOKENS]
+        return noise
+
+    def turn(self) -> Turn:
+        assert self.stop_reason is not None
+        ids, masks = tuple(self.ids), tuple(self.matcher.masks) if self.matcher else None
+        return Turn(
+            self.request.prompt, ids, tuple(self.logprobs), self.stop_reason, tuple(self.choices) or None, masks
+        )
+
+
+class TokenSampler:
+    def __init__(self, stop_ids: Collection[int], grammar: Grammar | None) -> None:
+        self._stop_ids, self._grammar = stop_ids, grammar
+
+    def start(self, request: Request) -> Completion:
+        return Completion(request, self._grammar.matcher() if self._grammar else None)
+
+    def draw(self, logits: Tensor, completions: Sequence[Completion]) -> None:
+        """Appends a token to each completion, from its row of `logits`."""
+        if self._grammar:
+            logits = only_allowed(logits, [one.matcher.next_mask() for one in completions if one.matcher])
+        rows_by_settings: dict[int, list[int]] = {}
+        for row, completion in enumerate(completions):
+            rows_by_settings.setdefault(id(completion.request.sampling), []).append(row)
+        for rows in rows_by_settings.values():
+            alike = [completions[row] for row in rows]
+            tokens, logprobs, choices = _draw(logits if len(rows) == len(logits) else logits[rows], alike)
+            for completion, token, logprob, count in zip(
+                alike, tokens.tolist(), logprobs.tolist(), choices, strict=True
+            ):
+                self._append(completion, token, logprob, count)
+
+    def _append(self, completion: Completion, token: int, logprob: float, choices: int) -> None:
+        if not math.isfinite(logprob):
+            raise DivergedError(
+                "The model's logits are no longer finite. Lower optimizer.lr, and go back to a checkpoint."
+            )
+        completion.ids.append(token)
+        completion.logprobs.append(logprob)
+        if choices:
+            completion.choices.append(choices)
+        if completion.matcher:
+            completion.matcher.advance(token)
+        if token in self._stop_ids:
+            completion.stop_reason = "stop"
+        elif len(completion.ids) == completion.request.sampling.max_new_tokens:
+            completion.stop_reason = "length"
+
+
+def _draw(logits: Tensor, completions: Sequence[Completion]) -> tuple[Tensor, Tensor, list[int]]:
+    """The tokens, their log-probs, and how many tokens the filters left to draw from, or 0 if they are off."""
+    settings, choices = completions[0].request.sampling, [0] * len(completions)
+    if settings.temperature == 0:
+        logprobs, tokens = logits.log_softmax(dim=-1).max(dim=-1)
+        return tokens, logprobs, choices
+    if settings.temperature != 1:
+        logits = logits / settings.temperature
+    if settings.top_k or settings.top_p < 1 or settings.min_p:
+        logits, choices = _filtered(logits, settings)
+    probabilities = logits.softmax(dim=-1)
+    tokens = _race(probabilities, completions)
+    return tokens, probabilities.gather(1, tokens[:, None])[:, 0].log(), choices
+
+
+def _race(probabilities: Tensor, completions: Sequence[Completion]) -> Tensor:
+    """Draws by an exponential race, first among blocks of the vocabulary and then within the winning block.
+
+    In a race, rounding changes the winner only in a near tie, so batching leaves the tokens alone; inverting the
+    cumulative distribution would shift every unlikely token. Two rounds need 2 * sqrt(vocabulary) random numbers in
+    place of one per entry, few enough to come from the CPU, which makes the streams the same on every device.
+    """
+    rows, vocabulary = probabilities.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
+    noise = torch.from_numpy(np.stack([completion.noise(side) for completion in completions]))
+    noise = noise.clamp_(min=1e-30).to(probabilities.device)
+    block = (blocks.sum(dim=-1) / noise[:, 0]).argmax(dim=-1)
+    within = (blocks[torch.arange(rows, device=block.device), block] / noise[:, 1]).argmax(dim=-1)
+    return block * side + within
+
+
+def _filtered(logits: Tensor, settings: Sampling) -> tuple[Tensor, list[int]]:
+    """Top-k, then top-p, then min-p, in the order that transformers applies them."""
+    top, tokens = logits.topk(min(settings.top_k or logits.shape[-1], logits.shape[-1]), dim=-1)
+    probabilities = top.softmax(dim=-1)
+    kept = probabilities >= settings.min_p * probabilities[:, :1]
+    if settings.top_p < 1:
+        kept &= probabilities.cumsum(dim=-1) - probabilities < settings.top_p
+    filtered = torch.full_like(logits, -torch.inf).scatter_(1, tokens, top.masked_fill(~kept, -torch.inf))
+    return filtered, kept.sum(dim=-1).tolist()

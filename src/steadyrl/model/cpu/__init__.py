@@ -1,0 +1,1 @@
+"""What makes a model faster and smaller on a CPU."""

@@ -1,0 +1,98 @@
+"""Attention over one packed row of prompts and completions, in which each completion sees its prompt and itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from steadyrl.core.episodes import TokenIds
+from steadyrl.core.images import ImageRef
+from steadyrl.model.attention import AttentionOptions, KeysAndValues, attention_logits
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    ids: TokenIds
+    images: tuple[ImageRef, ...] = ()
+    first_position: int = 0
+    after: "Segment | KeysAndValues | None" = None  # what it continues: a segment of this pass, or an earlier pass's
+
+
+class PackedLayout:
+    """Attends segment by segment, so the cost is linear in the number of completions.
+
+    The keys and values that the segment `record` sees are kept in `recorded`, for later passes.
+    """
+
+    def __init__(self, segments: Sequence[Segment], record: Segment | None = None) -> None:
+        self._segments, self._record = segments, record
+        self._causal = CausalAttention()
+        self.recorded: KeysAndValues = {}
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        # One split, not a slice each: the backward pass of every slice would fill a tensor of the full size.
+        lengths = [len(segment.ids) for segment in self._segments]
+        queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+        continued = {segment.after for segment in self._segments if isinstance(segment.after, Segment)}
+        seen: dict[Segment, tuple[Tensor, Tensor]] = {}
+        outputs = []
+        for segment, q, k, v in zip(self._segments, queries, keys, values, strict=True):
+            if segment.after is not None:
+                before = seen[segment.after] if isinstance(segment.after, Segment) else segment.after[layer]
+                k, v = torch.cat([before[0].to(k.dtype), k], dim=2), torch.cat([before[1].to(v.dtype), v], dim=2)
+            if segment in continued:
+                seen[segment] = k, v
+            if segment is self._record:
+                self.recorded.setdefault(layer, (k, v))  # gradient checkpointing comes by twice
+            outputs.append(self._causal(q, k, v, options).transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+
+class CausalAttention:
+    """For the layers of one pass, which share its masks."""
+
+    def __init__(self) -> None:
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """The queries are the last tokens of the keys' sequence."""
+        queries, keys = query.shape[2], key.shape[2]
+        window = options.window_tokens if options.window_tokens and options.window_tokens < keys else None
+        explicit = options.soft_cap is not None or options.sinks is not None
+        flash = query.is_cuda and query.dtype == torch.bfloat16 and window is None
+        repeats = query.shape[1] // key.shape[1]
+        if repeats > 1 and (explicit or not (query.is_cpu or flash)):  # the other kernels lack grouped heads
+            key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+        if explicit:
+            return _explicit(query, key, value, self._mask(query, keys, window), options)
+        square = queries == keys and window is None
+        mask: Tensor | None
+        if square:
+            mask = None
+        elif query.is_cuda and window is None:
+            mask = causal_lower_right(queries, keys)
+        else:
+            mask = self._mask(query, keys, window)
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=square, scale=options.scale, enable_gqa=query.shape[1] != key.shape[1]
+        )
+
+    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+        queries = query.shape[2]
+        if (queries, keys, window) not in self._masks:
+            allowed = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+            if window is not None:
+                allowed = allowed.triu(keys - queries - window + 1)
+            self._masks[queries, keys, window] = query.new_zeros(queries, keys).masked_fill(~allowed, -torch.inf)
+        return self._masks[queries, keys, window]
+
+
+def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """Fused kernels know neither soft caps nor sinks."""
+    logits = attention_logits(query, key, options) + mask
+    if options.sinks is not None:
+        logits = torch.cat([logits, options.sinks.view(1, -1, 1, 1).expand(1, -1, query.shape[2], 1)], dim=-1)
+    return logits.softmax(dim=-1)[..., : key.shape[2]].to(value.dtype) @ value

@@ -1,1 +1,0 @@
-"""From tasks to sampled episodes."""

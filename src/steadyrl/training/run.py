@@ -1,0 +1,202 @@
+"""The parts of a step that surround learning: sampling, logs, evaluations and checkpoints."""
+
+import shlex
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Literal
+
+from steadyrl.audit.logs.run import Symptom
+from steadyrl.backends.backend import Backend
+from steadyrl.core.episodes import Group
+from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
+from steadyrl.core.findings import Finding
+from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.core.signals import StopRequest
+from steadyrl.learning.advantages import Rollout
+from steadyrl.learning.learner import Counters, UpdateMetrics
+from steadyrl.training.callbacks import Callback, Callbacks
+from steadyrl.training.checkpoints import Checkpoints, Progress
+from steadyrl.training.evaluation import evaluate_policy
+from steadyrl.training.monitor import RunMonitor
+from steadyrl.training.provenance import evaluation_basis
+from steadyrl.training.records import episode_records, logged_images, step_metrics
+from steadyrl.training.setup import Setup
+from steadyrl.training.sources import RolloutBatch, RolloutSource
+
+
+class TrainingRun(Callback):
+    def __init__(
+        self,
+        setup: Setup,
+        backend: Backend,
+        folder: RunFolder,
+        callbacks: Callbacks,
+        progress: Progress,
+        resume_flags: str,
+    ) -> None:
+        self._setup, self._backend, self._folder, self._callbacks = setup, backend, folder, callbacks
+        self.progress, self._resume_flags = progress, resume_flags
+        self._source = RolloutSource(setup, backend)
+        self._checkpoints = Checkpoints(folder, backend, setup.chat)
+        self._stop = StopRequest()
+        # After a resume with other held-out tasks or settings, the earlier scores are no longer comparable.
+        self._basis = evaluation_basis(setup)
+        records = (record for record in folder.read("evaluations") if record.pop("basis") == self._basis)
+        self._evaluations = [Evaluation.from_record(record) for record in records]
+        self._monitor = RunMonitor(setup.recipe.model.dtype, folder.read("metrics"), self._evaluations)
+        self._monitor.new_symptoms(progress.steps_done)  # these were told before the resume
+        self._current_step = self._saved_step = progress.steps_done
+        # The backend's differ from these while a step's updates are partly made. None if nothing is fit to be saved.
+        self._logged_counters: Counters | None = backend.counters
+        self._started = self._sampling_seconds = 0.0
+        callbacks.add(self)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.progress.steps_done >= self._setup.plan.steps
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """However the run ends within this block, its last whole step is saved if that is still possible."""
+        with self._stop.listening():
+            try:
+                self._callbacks.tell(lambda callback: callback.on_start(self._folder.path, self.progress.steps_done))
+                yield
+            except Interrupted as stop:
+                raise Interrupted(stop.signal_number, f"Stopped. {self._rescue()}") from None
+            except SteadyError as error:
+                if isinstance(error, DivergedError):
+                    self._logged_counters = None
+                    with suppress(RunError):
+                        self.on_finding(Finding("diverged", "error", str(error)))
+                raise RunError(f"{error}\n{self._rescue()}") from error
+            except (Exception, SystemExit) as error:
+                error.add_note(self._rescue())
+                raise
+            finally:
+                self._source.close()
+
+    def next_batch(self) -> RolloutBatch:
+        step = self._current_step = self.progress.steps_done + 1
+        self._started = time.perf_counter()
+        with self._stop.stoppable():
+            batch = self._source.next(self.progress.steps_done, self.progress.cursor)
+        self._sampling_seconds = time.perf_counter() - self._started
+        self._callbacks.tell(lambda callback: callback.on_rollouts(step, batch.sampled))
+        return batch
+
+    def log_step(self, batch: RolloutBatch, update: UpdateMetrics) -> None:
+        step, self._logged_counters = self._current_step, None
+        self.progress = Progress(step, batch.cursor)
+        metrics = step_metrics(step, batch, update, self._backend)
+        metrics |= {"sampling_seconds": self._sampling_seconds, "step_seconds": time.perf_counter() - self._started}
+        self._write_episodes("step", batch.sampled, batch.rollouts)
+        self._folder.append("metrics", metrics)
+        self._logged_counters = self._backend.counters
+        self._monitor.add_metrics(metrics)
+        self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
+
+    def evaluate_and_save(self) -> None:
+        """Does whatever is due at this step and not yet done, so that a resumed run can pick up here."""
+        step, save_every = self.progress.steps_done, self._setup.recipe.run.save_every
+        self._evaluate_if_due(step)
+        symptoms = self._monitor.new_symptoms(step)
+        is_scheduled = save_every > 0 and step % save_every == 0
+        if self.is_complete or is_scheduled or step in (self._saved_step, self._best_step()):
+            self._save()
+        if symptoms:
+            self._report_findings(symptoms)
+
+    def finish(self) -> RunResult:
+        folder = self._folder
+        if all(line.get("endings/env_failed") == line["rollouts"] for line in folder.read("metrics")):
+            raise RunError("The environment failed in every episode, so nothing was learned. Mend it.")
+        with self._stop.listening():
+            self._checkpoints.save_final()
+        was_told = any(symptom.rule == "zero-gradient" for symptom in self._monitor.examination.symptoms)
+        if not was_told and not any(metrics["grad_norm"] for metrics in folder.read("metrics")):
+            message = "No step had a gradient, so the model learned nothing."
+            fix = "A group's rewards must differ. Read the episodes, and check the reward and sampling.max_new_tokens."
+            self._callbacks.notify(Finding("no-signal", "warning", message, fix))
+        last_metrics = next(iter(deque(folder.read("metrics"), maxlen=1)), {})
+        return RunResult(folder.path, folder.final, self._setup.plan.steps, last_metrics, tuple(self._evaluations))
+
+    def on_finding(self, finding: Finding) -> None:
+        self._folder.append("findings", {"step": self._current_step, **asdict(finding)})
+
+    def _evaluate_if_due(self, step: int) -> None:
+        settings, tasks = self._setup.recipe.eval, self._setup.eval_tasks
+        is_scheduled = settings.every > 0 and step % settings.every == 0
+        is_due = (self.is_complete or is_scheduled) if step else settings.at_start
+        if tasks is None or not is_due or (self._evaluations and self._evaluations[-1].step == step):
+            return
+        with self._stop.stoppable():
+            self._source.publish(step)
+            evaluation, groups = evaluate_policy(self._setup, self._backend.engine, tasks, step)
+        self._write_episodes("eval", groups, ())
+        self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
+        self._evaluations.append(evaluation)
+        self._monitor.add_evaluation(evaluation)
+        self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))
+
+    def _write_episodes(
+        self, kind: Literal["step", "eval"], groups: Sequence[Group], rollouts: Sequence[Rollout]
+    ) -> None:
+        step, settings = self.progress.steps_done, self._setup.recipe.run
+        logged = groups[: settings.logged_groups_per_step]
+        self._folder.write_episodes(kind, step, episode_records(step, logged, rollouts))
+        self._folder.write_images(logged_images(logged[: settings.image_groups_per_step]))
+
+    def _report_findings(self, symptoms: Sequence[Symptom]) -> None:
+        recipe, kept_step = self._setup.recipe, self._mark_sound_checkpoint()
+        for symptom in symptoms:
+            self._callbacks.notify(Finding(symptom.rule, "warning", symptom.message, symptom.fix))
+        if kept_step is not None:
+            message = f"The checkpoint of step {kept_step} is from before the onset, and is kept."
+            fix = f"To go on from there, start a run with model.{'adapter' if recipe.model.lora else 'name'}="
+            self._callbacks.notify(Finding("checkpoint-kept", "note", message, f"{fix}{self._folder.before_onset}"))
+        stop_on, first = recipe.run.stop_on, symptoms[0]
+        has_failed = any(symptom.severity == "error" for symptom in symptoms)
+        if not self.is_complete and (stop_on == "warning" or (stop_on == "failed" and has_failed)):
+            raise RunError(f"The run stops for {first.rule} from step {first.step}, since run.stop_on is {stop_on}.")
+
+    def _mark_sound_checkpoint(self) -> int | None:
+        step = self._monitor.sound_step(self._checkpoints.steps())
+        if step is not None:
+            self._folder.mark(self._folder.before_onset, self._checkpoints.path(step))
+        return step
+
+    def _best_step(self) -> int | None:
+        scored = [(one.reward, -one.step) for one in self._evaluations if one.step and one.reward is not None]
+        return -max(scored)[1] if scored else None
+
+    def _save(self) -> None:
+        step, best_step, checkpoints = self.progress.steps_done, self._best_step(), self._checkpoints
+        is_new = step > self._saved_step
+        if is_new:
+            self._logged_counters = None  # if this save fails, a second attempt would fail too
+            self._folder.sync_logs()  # a checkpoint must never be ahead of the logs, even after a power cut
+            checkpoints.save(self.progress)
+            self._saved_step, self._logged_counters = step, self._backend.counters
+        if best_step is not None:
+            self._folder.mark(self._folder.best, checkpoints.path(best_step))
+        self._mark_sound_checkpoint()
+        checkpoints.prune(self._monitor.steps_to_keep(checkpoints.steps(), is_over=self.is_complete))
+        if is_new:
+            self._callbacks.tell(lambda callback: callback.on_checkpoint(step, checkpoints.path(step)))
+
+    def _rescue(self) -> str:
+        """Save the last whole step if that is still possible, and say how to go on."""
+        problem = ""
+        if self._backend.counters == self._logged_counters and self._backend.can_save:
+            try:
+                self._save()
+            except RunError as error:
+                problem = f"{error}\n"
+        saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
+        command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self._resume_flags}"
+        return f"{problem}{saved}. Continue with: {command}"
