@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.backends.trl.derived_config import derive_arguments, refuse_inexpressible
-from steadyrl.backends.trl.versions import require_trl
+from steadyrl.backends.trl.options import require_trl
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.findings import Finding
 from steadyrl.core.launcher import launched
@@ -75,11 +75,11 @@ def evaluate(
     if job.recipe.data.eval is None:
         listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
     with prepare(_for_evaluation(job.recipe, weights), job.objects, listeners, trains=False) as setup:
+        from steadyrl.backends.backend import make_engine
         from steadyrl.backends.probe import load_policy
         from steadyrl.training.evaluation import evaluate_policy
 
-        policy = load_policy(setup.recipe, setup.info, listeners.notify)
-        engine = setup.backend_config(listeners.notify).make_engine(policy)
+        engine = make_engine(setup, load_policy(setup.recipe, setup.info, setup.notify))
         evaluation, _ = evaluate_policy(setup, engine, setup.tasks, step=None)
     if evaluation.outcomes.keys() == {"env_failed"}:
         raise RunError("The environment failed in every episode, so there is no score. Mend it.")
@@ -106,11 +106,11 @@ def verify(
         from steadyrl.experiments.verify import verify_setup
 
         if against is None:
-            return verify_setup(setup, listeners.notify)
+            return verify_setup(setup)
         from steadyrl.experiments.trl_parity import compare_with_trl
 
         derive_arguments(setup.recipe, setup.plan)  # refuses sizes that TRL cannot have, before they are cut down
-        return verify_setup(setup, listeners.notify, compare_with_trl)
+        return verify_setup(setup, compare_with_trl)
 
 
 def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> Recipe:
@@ -118,7 +118,8 @@ def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> R
     model: dict[str, Any] = {"lora": None}
     if weights is not None:
         path = Path(weights).expanduser().absolute()
-        if (run := RunFolder(path)).holds_a_run:
+        run = RunFolder(path)
+        if run.holds_a_run:
             path = run.final
         if (path / "adapter_config.json").is_file():
             model["adapter"] = str(path)

@@ -11,7 +11,7 @@ from steadyrl.core.plan import Plan
 from steadyrl.inference.token_sampler import TokenSampler
 from steadyrl.learning import micro_batches
 from steadyrl.model import packed_attention
-from steadyrl.model.shared_prefix import SharedPrefixBackend
+from steadyrl.model.policy import Policy
 from steadyrl.rollout.groups import RolloutRound
 from tests.support.tiny import model_folder
 
@@ -86,16 +86,16 @@ def test_it_catches_a_sampler_at_another_temperature(project, monkeypatch):
 
 
 def test_it_catches_a_prompt_that_is_computed_again(project, monkeypatch):
-    passes = SharedPrefixBackend.passes
+    passes = Policy.passes
 
-    def one_by_one(self, network, sequences, per_pass):
+    def one_by_one(self, sequences, per_pass):
         if per_pass > 1:
-            yield from passes(self, network, sequences, per_pass)
+            yield from passes(self, sequences, per_pass)
         else:
             for index, sequence in enumerate(sequences):
-                yield from (replace(one, indices=[index]) for one in passes(self, network, [sequence], 1))
+                yield from (replace(one, indices=[index]) for one in passes(self, [sequence], 1))
 
-    monkeypatch.setattr(SharedPrefixBackend, "passes", one_by_one)
+    monkeypatch.setattr(Policy, "passes", one_by_one)
     assert failed(project) == {"prompt-computed-once"}
 
 

@@ -96,9 +96,9 @@ def test_no_limit_and_no_timing_changes_a_token(family, rows, kv_tokens, page_to
     assert sampled_ids(episodes) == sampled_ids(expected)
     for turn in (turn for turns in episodes for turn in turns):
         assert reference.logprobs(stock, turn).tolist() == pytest.approx(turn.logprobs, abs=2e-5)
-    unshared = 0 if policy.attention.shares_prefix else 2 * len(SYSTEM)
+    unshared = 0 if policy.shares_prefix else 2 * len(SYSTEM)
     assert sum(counts) == necessary_tokens(episodes) + unshared + engine.recomputed_tokens
-    if policy.attention.shares_prefix and kv_tokens == 10_000:
+    if policy.shares_prefix and kv_tokens == 10_000:
         assert engine.recomputed_tokens == 0
 
 

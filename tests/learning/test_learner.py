@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.plan import make_plan
-from steadyrl.learning.learner import Learner
-from steadyrl.learning.micro_batches import MicroBatchRunner
+from steadyrl.learning.learner import UpdateCounter
+from steadyrl.learning.learner import learn as learn_from
 from steadyrl.learning.optimizer import gradient_norm, learning_rate
 from steadyrl.learning.samples import SampleBatch
 from steadyrl.learning.updater import LocalUpdater
@@ -19,17 +21,12 @@ ADVANTAGES = [1.2, -0.4, -0.9, 0.0, 0.7, -1.5, 0.3, 2.0]
 def make_learner(notify=print, **sections):
     recipe = make_recipe(**sections)
     policy = make_policy(recipe)
-    return (
-        Learner(
-            LocalUpdater(policy, recipe, MicroBatchRunner(policy, recipe, notify)), recipe, make_plan(recipe, 1), notify
-        ),
-        policy,
-        recipe,
-    )
+    counter = UpdateCounter(recipe, make_plan(recipe, 1), notify)
+    return SimpleNamespace(updater=LocalUpdater(policy, recipe, notify), counter=counter), policy, recipe
 
 
 def learn(learner, advantages=ADVANTAGES):
-    return learner.learn(SampleBatch(rollouts_of(TURNS, advantages), TURNS[0]))
+    return learn_from(SampleBatch(rollouts_of(TURNS, advantages), TURNS[0]), learner.updater, learner.counter)
 
 
 def flat(tensors):
@@ -88,7 +85,7 @@ def test_a_step_without_signal_runs_no_backward_pass_and_one_without_scores_no_u
     before = flat(policy.network.model.parameters())
     policy.network.model.lm_head.weight.register_hook(lambda _: pytest.fail("ran a backward pass"))
     idle, masked = learn(learner, [0.0] * 8), learn(learner, [None] * 8)
-    assert (idle.updates, idle.grad_norm, masked.updates, learner.counters.updates) == (1, 0, 0, 1)
+    assert (idle.updates, idle.grad_norm, masked.updates, learner.counter.counters.updates) == (1, 0, 0, 1)
     assert idle.logprob_gap > 0, "the gap is still measured, and these turns' log-probs are made up"
     assert torch.equal(flat(policy.network.model.parameters()), before)
 
@@ -100,7 +97,7 @@ def test_a_nonfinite_gradient_never_reaches_the_weights_and_several_stop_the_run
     policy.network.model.model.norm.weight.register_hook(lambda gradient: gradient * poison[0])
 
     def state():
-        return flat([*policy.network.model.parameters(), *learner._updater.optimizer.state().values()])
+        return flat([*policy.network.model.parameters(), *learner.updater.optimizer.state().values()])
 
     for _ in range(2):  # a finite update in between starts the count afresh
         poison[0] = 1.0
@@ -117,7 +114,7 @@ def test_a_nonfinite_gradient_never_reaches_the_weights_and_several_stop_the_run
 def test_the_gradient_that_adam_sees_is_clipped(dtype):
     learner, policy, _ = make_learner(model={"dtype": dtype}, optimizer={"max_grad_norm": 0.01})
     seen = []
-    learner._updater.optimizer.adam.register_step_pre_hook(
+    learner.updater.optimizer.adam.register_step_pre_hook(
         lambda *_: seen.append(reference.gradient(policy.network.model))
     )
     assert learn(learner).grad_norm > 0.1

@@ -44,7 +44,7 @@ def load(family, shared, **memory):
     memory["share_prefix"] = shared or family in PLAIN_FAMILIES
     policy = make_policy(make_recipe(family, model={"dtype": dtype}, memory=memory), findings.append)
     assert [finding.message for finding in findings] == []
-    assert policy.attention.shares_prefix == shared
+    assert policy.shares_prefix == shared
     return policy, stock_model(model_folder(family), getattr(torch, dtype))
 
 
@@ -148,14 +148,14 @@ def test_a_model_that_the_fast_path_gets_wrong_takes_the_plain_one(monkeypatch):
     attend = PackedLayout.attend
     monkeypatch.setattr(PackedLayout, "attend", lambda *arguments: attend(*arguments) * 1.01)
     findings = []
-    assert not make_policy(make_recipe(), findings.append).attention.shares_prefix
+    assert not make_policy(make_recipe(), findings.append).shares_prefix
     assert [finding.rule for finding in findings] == ["plain-path"]
 
 
 def test_a_window_that_attention_is_not_told_of_takes_the_plain_path():
     findings = []
     recipe = make_recipe(model={"name": str(model_folder(sliding_window=100))})
-    assert not make_policy(recipe, findings.append).attention.shares_prefix
+    assert not make_policy(recipe, findings.append).shares_prefix
     assert "sliding window" in findings[0].message
 
 

@@ -73,7 +73,7 @@ def test_prompt_ids_are_the_processors(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "llava"])
 def test_sampled_logprobs_are_the_stock_models_in_any_batch(family, path):
     _, chat, policy = load(family, memory={"share_prefix": path == "shared"})
-    assert policy.attention.shares_prefix == (path == "shared")
+    assert policy.shares_prefix == (path == "shared")
     if path == "no cache":
         policy = replace(policy, samples_with_cache=False)
     stock, turns = Stock(vision_folder(family)), sample(policy, three_prompts(chat))

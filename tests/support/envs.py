@@ -55,7 +55,7 @@ class Stage:
         """The first task's scored episodes."""
         setup, self.engine = self.setup, Scripted(self.setup.chat, replies)
         request = RolloutRequest([setup.tasks[0]], group_size, setup.recipe.sampling, (0,), steps_done=0)
-        return RolloutRound(setup.rollouts, self.engine, request).result()[0].episodes
+        return RolloutRound(setup.tools, setup.plan, self.engine, request).result()[0].episodes
 
 
 @contextmanager

@@ -12,4 +12,4 @@ def rollouts_of(turns, advantages):
 
 
 def passes(policy, turns, per_pass):
-    return policy.attention.passes(policy.network, merge_turns(turns), per_pass)
+    return policy.passes(merge_turns(turns), per_pass)

@@ -3,44 +3,27 @@
 import time
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from steadyrl.core.findings import Notify
-from steadyrl.core.plan import Plan
-from steadyrl.core.recipe import Recipe
+from steadyrl.backends.config import BackendConfig
 from steadyrl.inference.engine import AsyncEngine, Engine
-from steadyrl.inference.grammar import Grammar
 from steadyrl.inference.local import LocalCore
-from steadyrl.learning.learner import Counters
-from steadyrl.model.info import ModelInfo
+from steadyrl.learning.learner import UpdateCounter
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import restore_weights
 
-if TYPE_CHECKING:
-    from steadyrl.inference.vllm.engine import VllmEngine
 
-
-@dataclass(frozen=True)
-class BackendConfig:
-    recipe: Recipe
-    plan: Plan
-    info: ModelInfo
-    stop_ids: frozenset[int]
-    grammar: Grammar | None
-    vllm: "VllmEngine | None"
-    notify: Notify
-
-    def make_engine(self, policy: Policy) -> Engine:
-        return self.vllm or AsyncEngine(LocalCore(policy, self.recipe, self.stop_ids, self.grammar, self.notify))
+def make_engine(config: BackendConfig, policy: Policy) -> Engine:
+    stop_ids = config.chat.stop_ids
+    return config.vllm or AsyncEngine(LocalCore(policy, config.recipe, stop_ids, config.grammar, config.notify))
 
 
 class Backend(ABC):
     def __init__(self, config: BackendConfig, policy: Policy, engine: Engine) -> None:
         self.config, self.policy, self.engine = config, policy, engine
+        self.updates = UpdateCounter(config.recipe, config.plan, config.notify)
         self.publish_seconds = 0.0
         self._published_step: int | None = None
 
@@ -66,12 +49,8 @@ class Backend(ABC):
     def restore_weights(self, checkpoint: Path) -> None:
         restore_weights(self.policy, checkpoint, self.config.recipe.model.trust_remote_code)
 
-    @property
-    @abstractmethod
-    def counters(self) -> Counters: ...
-
     @abstractmethod
     def save_optimizer(self, checkpoint: Path) -> None: ...
 
     @abstractmethod
-    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None: ...
+    def restore_optimizer(self, checkpoint: Path) -> None: ...

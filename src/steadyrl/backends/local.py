@@ -1,18 +1,12 @@
 """steadyrl's own learner, on one device."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
-
-from steadyrl.backends.backend import Backend, BackendConfig
-from steadyrl.learning.learner import Counters, Learner, UpdateMetrics
-from steadyrl.learning.micro_batches import MicroBatchRunner
+from steadyrl.backends.backend import Backend, make_engine
+from steadyrl.backends.config import BackendConfig
+from steadyrl.learning.learner import UpdateMetrics, learn
 from steadyrl.learning.samples import SampleBatch
-from steadyrl.learning.updater import LocalUpdater
+from steadyrl.learning.updater import LocalUpdater, Updater
 from steadyrl.model.policy import Policy
 
 OPTIMIZER_FOLDER = "optimizer"
@@ -20,30 +14,16 @@ OPTIMIZER_FOLDER = "optimizer"
 
 class LocalBackend(Backend):
     def __init__(self, config: BackendConfig, policy: Policy) -> None:
-        super().__init__(config, policy, config.make_engine(policy))
-        updater = LocalUpdater(policy, config.recipe, MicroBatchRunner(policy, config.recipe, config.notify))
+        super().__init__(config, policy, make_engine(config, policy))
+        updater = LocalUpdater(policy, config.recipe, config.notify)
+        self.updater: Updater = updater
         self.optimizer = updater.optimizer
-        self.learner = Learner(updater, config.recipe, config.plan, config.notify)
 
     def learn(self, batch: SampleBatch) -> UpdateMetrics:
-        return self.learner.learn(batch)
-
-    @property
-    def counters(self) -> Counters:
-        return self.learner.counters
+        return learn(batch, self.updater, self.updates)
 
     def save_optimizer(self, checkpoint: Path) -> None:
-        with _single_process():
-            save(self.optimizer.state(), checkpoint_id=checkpoint / OPTIMIZER_FOLDER, no_dist=True)
+        self.optimizer.save(checkpoint / OPTIMIZER_FOLDER)
 
-    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
-        with _single_process():
-            load(self.optimizer.state(), checkpoint_id=checkpoint / OPTIMIZER_FOLDER, no_dist=True)
-        self.learner.counters = counters
-
-
-@contextmanager
-def _single_process() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
-        yield
+    def restore_optimizer(self, checkpoint: Path) -> None:
+        self.optimizer.load(checkpoint / OPTIMIZER_FOLDER)

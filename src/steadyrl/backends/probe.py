@@ -19,9 +19,7 @@ from steadyrl.model.loading import load_network
 from steadyrl.model.memory import is_out_of_memory
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network
-from steadyrl.model.plain import PlainBackend
 from steadyrl.model.policy import Policy
-from steadyrl.model.shared_prefix import SharedPrefixBackend
 from steadyrl.tasks.images import to_image_ref
 
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float32: 2e-4, torch.float64: 2e-5}  # on the logits' relative error
@@ -33,7 +31,7 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     """Leaves the model set to the attention that the chosen path needs."""
     loaded, adapter = load_network(recipe, info)
     model, config = loaded.model, loaded.attention_config
-    plain = Policy(loaded, PlainBackend(), adapter, config._attn_implementation)
+    plain = Policy(loaded, adapter, config._attn_implementation)
     dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
     network = Network(model, dtype, loaded.tower)
     turns = _trial_turns(network)
@@ -54,7 +52,7 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
 
     if recipe.memory.share_prefix and info.plain_reason is None:
         config._attn_implementation = attention.NAME
-        shared = replace(plain, attention=SharedPrefixBackend())
+        shared = replace(plain, shares_prefix=True)
         fault = find_fault(shared)
         if fault is None:
             return shared
@@ -90,7 +88,7 @@ def _trial_turns(network: Network) -> list[Turn]:
 def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> float:
     """The worse of scoring and decoding. Pages of two tokens bring every part of the KV cache into play."""
     network, prompt = policy.network, turns[0].prompt
-    (scored,) = policy.attention.passes(network, [MergedSequence((turn,)) for turn in turns], len(turns))
+    (scored,) = policy.passes([MergedSequence((turn,)) for turn in turns], len(turns))
 
     runner = make_runner(policy, page_tokens=2, max_tokens=0, graphs=CudaGraphs(network.device))
     states, hidden = runner.run([], [Chunk(None, prompt.ids, prompt.images)])

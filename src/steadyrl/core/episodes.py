@@ -8,6 +8,7 @@ from steadyrl.core.images import ImageRef
 
 Message = Mapping[str, Any]  # its content is text, or a list of text parts and {"type": "image"} placeholders
 TokenIds = tuple[int, ...]
+Images = tuple[ImageRef, ...]
 Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed"]
 
 

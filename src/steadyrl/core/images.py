@@ -32,12 +32,14 @@ class ImageRef:
     @classmethod
     def checked(cls, source: bytes | Path) -> Self:
         """Decodes the whole image once. A ValueError completes the sentence "The image ..."."""
-        image = _decode(content := _content(source))
+        content = _content(source)
+        image = _decode(content)
         return cls(_digest(content), image.width, image.height, str(image.format), source)
 
     def content(self) -> bytes:
         try:
-            if _digest(content := _content(self.source)) != self.digest:
+            content = _content(self.source)
+            if _digest(content) != self.digest:
                 raise ValueError("has changed since it was checked")
         except ValueError as error:
             raise RunError(f"The image {self.source!s} {error}. Restore it.") from None

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,6 +51,13 @@ class RunFolder:
     @property
     def holds_a_run(self) -> bool:
         return (self.path / "run.json").exists()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoints.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
 
     def check(self, resume: bool) -> None:
         """Refuse a folder that is in use or that holds anything to lose. Nothing is created."""

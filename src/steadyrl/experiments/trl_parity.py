@@ -14,7 +14,6 @@ from steadyrl.backends.local import LocalBackend
 from steadyrl.backends.trl.backend import TrlBackend
 from steadyrl.backends.trl.options import TrlOptions
 from steadyrl.core.episodes import Message, Turn
-from steadyrl.core.findings import Notify
 from steadyrl.core.images import ImageRef
 from steadyrl.core.results import Check
 from steadyrl.core.text import counted
@@ -54,20 +53,20 @@ class _Spy:
             self.passes.append({name: value.cpu() for name, value in inputs.items() if isinstance(value, Tensor)})
 
 
-def compare_with_trl(setup: Setup, policy: Policy, notify: Notify) -> list[Check]:
+def compare_with_trl(setup: Setup, policy: Policy) -> list[Check]:
     """Each backend samples for itself. Both then learn from the same rollouts, so that an environment that never
     repeats itself can be checked too, and with a rate of 0, so that both start from the same weights.
     """
     setup = with_recipe(setup, setup.recipe.changed(optimizer={"lr": 0.0, "max_grad_norm": None}, run={"steps": 1}))
-    config, ours, theirs = setup.backend_config(notify), _Spy(policy), _Spy(policy)
-    local = LocalBackend(config, policy)
+    ours, theirs = _Spy(policy), _Spy(policy)
+    local = LocalBackend(setup, policy)
     batch = RolloutSource(setup, local).next(0, Cursor())
     samples = with_made_up_rewards(setup, batch)
     with ours.watching():
         local.learn(samples)
     del local  # its optimiser's memory is needed
 
-    trl = TrlOptions(setup.recipe).make_backend(config, policy)
+    trl = TrlOptions(setup.recipe).make_backend(setup, policy)
     trl_batch = RolloutSource(setup, trl).next(0, Cursor())
     gaps = []
 

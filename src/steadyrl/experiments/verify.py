@@ -37,29 +37,31 @@ COMPARED_TURNS = 2
 # Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
 TOLERANCES = {torch.float64: (1e-5, 1e-5), torch.float32: (2e-3, 1e-3), torch.bfloat16: (0.5, 0.15)}
 
-Comparison = Callable[[Setup, Policy, Notify], list[Check]]
+Comparison = Callable[[Setup, Policy], list[Check]]
 
 
-def verify_setup(setup: Setup, notify: Notify, against: Comparison | None = None) -> Verification:
+def verify_setup(setup: Setup, against: Comparison | None = None) -> Verification:
+    notify = setup.notify
+
     def notify_unless_expected(finding: Finding) -> None:
         if finding.rule != "sampling-budget":  # answers this short rarely earn a reward
             notify(finding)
 
-    setup = _cut_down(setup)
+    setup = replace(_cut_down(setup), notify=notify_unless_expected)
     policy = load_policy(setup.recipe, setup.info, notify)
-    backend = LocalBackend(setup.backend_config(notify_unless_expected), policy)
+    backend = LocalBackend(setup, policy)
     batch = RolloutSource(setup, backend).next(0, Cursor())
     episodes = [episode for group in batch.sampled[:COMPARED_GROUPS] for episode in group.episodes[:COMPARED_PER_GROUP]]
     compared = [episode.turns[:COMPARED_TURNS] for episode in episodes if episode.turns]
     if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
         raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
     checks = list(_compare(policy, setup.recipe, compared, notify))
-    if policy.attention.shares_prefix:
+    if policy.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, compared, notify))
     checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
     if against is not None:
         del backend  # its optimiser's memory is needed
-        checks += against(setup, policy, notify_unless_expected)
+        checks += against(setup, policy)
     return Verification(tuple(checks))
 
 
@@ -80,8 +82,7 @@ def _cut_down(setup: Setup) -> Setup:
 
 
 def with_recipe(setup: Setup, recipe: Recipe) -> Setup:
-    plan = make_plan(recipe, len(setup.tasks))
-    return replace(setup, recipe=recipe, plan=plan, rollouts=replace(setup.rollouts, plan=plan))
+    return replace(setup, recipe=recipe, plan=make_plan(recipe, len(setup.tasks)))
 
 
 def make_check(name: str, difference: float, tolerance: float, detail: str) -> Check:
@@ -89,9 +90,8 @@ def make_check(name: str, difference: float, tolerance: float, detail: str) -> C
 
 
 def _runner(policy: Policy, recipe: Recipe, size: int, notify: Notify) -> MicroBatchRunner:
-    return MicroBatchRunner(
-        policy, recipe.changed(memory={"update_micro_batch": size, "experience_micro_batch": size}), notify
-    )
+    sizes = {"update_micro_batch": size, "experience_micro_batch": size}
+    return MicroBatchRunner(policy, recipe.changed(memory=sizes), notify)
 
 
 def _samples(episodes: Sequence[Sequence[Turn]], recipe: Recipe, uneven: bool) -> tuple[Sample, ...]:
@@ -122,7 +122,7 @@ def _compare(policy: Policy, recipe: Recipe, episodes: Sequence[Sequence[Turn]],
     gaps = [_largest_difference(logprobs, runner.logprobs(samples)) for runner in split]
     yield make_check("micro-batch-logprobs", _worst(gaps), logprob_tolerance, sizes)
     stock = stock_logprobs(policy, samples, recipe.sampling.temperature)
-    path = "shared-prefix" if policy.attention.shares_prefix else "plain"
+    path = "shared-prefix" if policy.shares_prefix else "plain"
     detail = f"the {path} path against stock transformers"
     yield make_check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
 
@@ -170,7 +170,7 @@ def gradient_distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) 
 
 @contextmanager
 def _counting_tokens(policy: Policy) -> Iterator[list[int]]:
-    """Count at the model's door, whatever the code in front of it believes."""
+    """Count what enters the embedding layer, whatever the code in front of it believes."""
     calls: list[int] = []
     embedding = policy.network.model.get_input_embeddings()
     hook = embedding.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].numel()))

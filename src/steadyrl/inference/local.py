@@ -30,13 +30,12 @@ class LocalCore:
         self._graphs = CudaGraphs(network.device)
         # An environment's timing decides which rows share a pass, so there a row's rounding must not depend on that.
         self._batch_invariant = recipe.env is not None and network.device.type == "cpu"
-        estimator = Estimator(network, policy.attention.shares_prefix)
+        estimator = Estimator(policy)
         self._limits = Limits(
             rows=estimator.sampling_rows() if memory.sampling_batch == "auto" else memory.sampling_batch,
             kv_tokens=estimator.kv_cache_tokens() if memory.kv_cache_tokens == "auto" else memory.kv_cache_tokens,
             prefill_tokens=PREFILL_TOKENS_PER_PASS[network.device_kind],
         )
-        self._most_rows = 0  # that have run at once
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -72,19 +71,14 @@ class LocalCore:
 
     @torch.no_grad()
     def _forward_and_draw(self) -> None:
-        scheduler = self._scheduler
-        scheduled = scheduler.schedule()
-        self._most_rows = max(self._most_rows, len(scheduler.running))
-        if scheduled.decodes or scheduled.prefills:
-            scheduler.update(scheduled, *scheduler.runner.run(scheduled.decodes, scheduled.prefills))
-        rows = scheduler.ready_rows()
+        rows = self._scheduler.advance()
         if rows:
             logits = self._policy.network.logits(torch.stack([row.hidden for row in rows]))
             self._sampler.draw(logits, [row.completion for row in rows])
 
     def _halve_limits(self) -> None:
         """For the rest of the run. The failed pass may have spoilt the cache, so all of it is computed again."""
-        rows = min(self._limits.rows, self._most_rows)
+        rows = min(self._limits.rows, self._scheduler.most_rows)
         # The cache is cut no lower than what the rows that remain would need on their own.
         kv_tokens = max(self._scheduler.runner.held_tokens, self._scheduler.running_tokens_at_most()) // 2
         self._scheduler.restart(self._new_runner())
@@ -102,6 +96,6 @@ class LocalCore:
 def make_runner(
     policy: Policy, page_tokens: int, max_tokens: int, graphs: CudaGraphs, batch_invariant: bool = False
 ) -> ModelRunner:
-    if policy.attention.shares_prefix:
+    if policy.shares_prefix:
         return PagedRunner(policy.network, page_tokens, max_tokens, graphs, batch_invariant)
     return PlainRunner(policy.network, policy.samples_with_cache)

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from steadyrl.core.episodes import TokenIds
-from steadyrl.core.images import ImageRef
+from steadyrl.core.episodes import Images, TokenIds
 
 
 class SequenceState(Protocol):
@@ -24,7 +23,7 @@ class SequenceState(Protocol):
 class Chunk:
     state: Any  # the runner's own kind of SequenceState, or None at the start of a sequence
     ids: TokenIds
-    images: tuple[ImageRef, ...] = ()
+    images: Images = ()
 
 
 class ModelRunner(Protocol):

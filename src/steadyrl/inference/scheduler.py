@@ -1,14 +1,13 @@
 """Decides what each forward pass computes, and what stays in the KV cache."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from steadyrl.core.episodes import TokenIds, Turn
-from steadyrl.core.images import ImageRef
+from steadyrl.core.episodes import Images, TokenIds, Turn
 from steadyrl.inference.model_runner import Chunk, ModelRunner, SequenceState
 from steadyrl.inference.token_sampler import Completion
 
@@ -25,7 +24,7 @@ class Prefix:
     """Tokens that are computed once for all rows that start with them: a prompt, a system prompt or a transcript."""
 
     ids: TokenIds
-    images: tuple[ImageRef, ...]
+    images: Images
     parent: "Prefix | None"  # a shorter prefix that it starts with
     seen_tokens: int  # that have been computed at some time, so that computing them now is recomputing
     state: SequenceState | None = None  # of the tokens computed so far; None again after an eviction
@@ -66,14 +65,6 @@ class SequenceRow:
         return transcript is not None and transcript.state is not None
 
 
-@dataclass(frozen=True)
-class ScheduledPass:
-    rows: list[SequenceRow]
-    decodes: list[Chunk]  # one for each row
-    prefixes: list[Prefix]
-    prefills: list[Chunk]  # one for each prefix
-
-
 class Scheduler:
     """Rows run in the order of their arrival, but cached transcripts go first.
 
@@ -87,7 +78,7 @@ class Scheduler:
         # Oldest first. A prefix lives for as long as a row, a longer prefix or `_kept` refers to it.
         self._prefixes: WeakValueDictionary[object, Prefix] = WeakValueDictionary()
         self._kept: dict[int, Prefix] = {}  # by group or episode id
-        self.recomputed_tokens = 0
+        self.recomputed_tokens = self.most_rows = 0  # the most that have run at once
 
     @property
     def is_idle(self) -> bool:
@@ -98,7 +89,7 @@ class Scheduler:
         ids, images = request.prompt.ids, request.prompt.images
         transcript = None if request.episode_id is None else self._kept.pop(request.episode_id, None)
         if transcript and len(ids) > len(transcript.ids) and request.prompt.extends(transcript.ids, transcript.images):
-            prompt = self._prefix(ids, images, transcript, len(transcript.ids))
+            prompt = self._prefix(ids, images, transcript, seen_tokens=len(transcript.ids))
             first_prompt = transcript.parent or prompt
         else:
             shared = self._prefix(ids[: request.shared_tokens], (), None) if request.shared_tokens else None
@@ -114,43 +105,43 @@ class Scheduler:
     def release(self, holder_id: int) -> None:
         self._kept.pop(holder_id, None)
 
-    def schedule(self) -> ScheduledPass:
-        """A token for every row that decodes, and as many chunks of prompts as the pass has room for."""
+    def advance(self) -> list[SequenceRow]:
+        """Make one forward pass, and return the rows whose next token can then be drawn."""
         while self._exceeds_limit(self._needed_by_running(set())):
             if not self._evict(self.running):
                 if len(self.running) <= 1:
                     break
                 self._preempt(self.running.pop())
         self._admit()
+        self.most_rows = max(self.most_rows, len(self.running))
 
-        rows = [row for row in self.running if row.state is not None]
+        rows, prefills = [row for row in self.running if row.state is not None], self._next_prefills()
+        if rows or prefills:
+            decodes = [Chunk(row.state, (row.completion.ids[-1],)) for row in rows]
+            states, hidden = self.runner.run(decodes, list(prefills.values()))
+            for prefix, chunk in prefills.items():
+                self.recomputed_tokens += max(0, min(len(chunk.ids), prefix.seen_tokens - prefix.start))
+                prefix.seen_tokens = max(prefix.seen_tokens, prefix.start + len(chunk.ids))
+            advanced: list[SequenceRow | Prefix] = [*rows, *prefills]
+            for one, state, output in zip(advanced, states, hidden.unbind(), strict=True):
+                one.state, one.hidden = state, output
+        for row in self.running:
+            if row.state is None and not row.prefix.pending():
+                row.state, row.hidden = row.prefix.state, row.prefix.hidden
+        return [row for row in self.running if row.state is not None]
+
+    def _next_prefills(self) -> dict[Prefix, Chunk]:
+        """As many chunks of prompts as a pass has room for."""
         chunks: dict[Prefix, Chunk] = {}
         room_tokens = self.limits.prefill_tokens
-        for prefix in dict.fromkeys(
-            one for row in self.running if row.state is None for one in row.prefix.pending()[:1]
-        ):
+        awaited = (one for row in self.running if row.state is None for one in row.prefix.pending()[:1])
+        for prefix in dict.fromkeys(awaited):
             chunk = self._next_chunk(prefix)
             room_tokens -= len(chunk.ids)
             if chunks and room_tokens < 0:
                 break
             chunks[prefix] = chunk
-        decodes = [Chunk(row.state, (row.completion.ids[-1],)) for row in rows]
-        return ScheduledPass(rows, decodes, list(chunks), list(chunks.values()))
-
-    def update(self, scheduled: ScheduledPass, states: Sequence[SequenceState], hidden: Tensor) -> None:
-        advanced: list[SequenceRow | Prefix] = [*scheduled.rows, *scheduled.prefixes]
-        for prefix, chunk in zip(scheduled.prefixes, scheduled.prefills, strict=True):
-            self.recomputed_tokens += max(0, min(len(chunk.ids), prefix.seen_tokens - prefix.start))
-            prefix.seen_tokens = max(prefix.seen_tokens, prefix.start + len(chunk.ids))
-        for one, state, output in zip(advanced, states, hidden.unbind(), strict=True):
-            one.state, one.hidden = state, output
-
-    def ready_rows(self) -> list[SequenceRow]:
-        """Those whose next token can be drawn."""
-        for row in self.running:
-            if row.state is None and not row.prefix.pending():
-                row.state, row.hidden = row.prefix.state, row.prefix.hidden
-        return [row for row in self.running if row.state is not None]
+        return chunks
 
     def pop_finished(self) -> dict[int, Turn]:
         finished = [row for row in self.running if row.completion.stop_reason]
@@ -177,27 +168,20 @@ class Scheduler:
         requests = (row.completion.request for row in self.running)
         return sum(len(one.prompt.ids) + one.sampling.max_new_tokens + 2 * self.runner.page_tokens for one in requests)
 
-    def _prefix(
-        self,
-        ids: TokenIds,
-        images: tuple[ImageRef, ...],
-        parent: Prefix | None,
-        seen_tokens: int = 0,
-        owner: object = None,
-    ) -> Prefix:
+    def _prefix(self, ids: TokenIds, images: Images, parent: Prefix | None, seen_tokens: int = 0) -> Prefix:
         new = Prefix(ids, images, parent if self.runner.shares_prefixes else None, seen_tokens)
-        return self._prefixes.setdefault((ids, images, owner), new)
+        return self._prefixes.setdefault((ids, images), new)
 
     def _own_prefix(self, row: SequenceRow, sampled_ids: list[int], parent: Prefix | None) -> Prefix:
-        """A row's last token has been drawn and not yet computed."""
-        seen_tokens = row.completion.tokens - 1
-        return self._prefix((*row.prompt.ids, *sampled_ids), row.prompt.images, parent, seen_tokens, owner=object())
+        """One that no other row shares. A row's last token has been drawn and not yet computed."""
+        ids, parent = (*row.prompt.ids, *sampled_ids), parent if self.runner.shares_prefixes else None
+        return self._prefixes.setdefault(object(), Prefix(ids, row.prompt.images, parent, row.completion.tokens - 1))
 
     def _next_chunk(self, prefix: Prefix) -> Chunk:
         """Where it ends depends on the prefix alone, and so does its rounding. It takes all images that are left."""
         state = prefix.parent.state if prefix.state is None and prefix.parent else prefix.state
         ids = prefix.ids[prefix.start :]
-        images: tuple[ImageRef, ...] = ()
+        images: Images = ()
         tokens = self.limits.prefill_tokens if self.runner.shares_prefixes else len(ids)
         if prefix.state is None:
             images = prefix.images[len(prefix.parent.images) :] if prefix.parent else prefix.images

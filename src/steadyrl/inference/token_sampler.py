@@ -46,10 +46,8 @@ class Completion:
 
     def turn(self) -> Turn:
         assert self.stop_reason is not None
-        ids, masks = tuple(self.ids), tuple(self.matcher.masks) if self.matcher else None
-        return Turn(
-            self.request.prompt, ids, tuple(self.logprobs), self.stop_reason, tuple(self.choices) or None, masks
-        )
+        choices, masks = tuple(self.choices) or None, tuple(self.matcher.masks) if self.matcher else None
+        return Turn(self.request.prompt, tuple(self.ids), tuple(self.logprobs), self.stop_reason, choices, masks)
 
 
 class TokenSampler:
@@ -69,10 +67,8 @@ class TokenSampler:
         for rows in rows_by_settings.values():
             alike = [completions[row] for row in rows]
             tokens, logprobs, choices = _draw(logits if len(rows) == len(logits) else logits[rows], alike)
-            for completion, token, logprob, count in zip(
-                alike, tokens.tolist(), logprobs.tolist(), choices, strict=True
-            ):
-                self._append(completion, token, logprob, count)
+            for drawn in zip(alike, tokens.tolist(), logprobs.tolist(), choices, strict=True):
+                self._append(*drawn)
 
     def _append(self, completion: Completion, token: int, logprob: float, choices: int) -> None:
         if not math.isfinite(logprob):

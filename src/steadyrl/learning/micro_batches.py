@@ -50,7 +50,7 @@ class MicroBatchRunner:
     def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
         self._policy, self._algorithm, self._temperature = policy, recipe.algorithm, recipe.sampling.temperature
         self._keeps_activations = not recipe.memory.gradient_checkpointing
-        self._estimator = Estimator(policy.network, policy.attention.shares_prefix)
+        self._estimator = Estimator(policy)
         self._update_limit = BatchLimit("update_micro_batch", recipe.memory.update_micro_batch, notify)
         self._experience_limit = BatchLimit("experience_micro_batch", recipe.memory.experience_micro_batch, notify)
 
@@ -75,7 +75,7 @@ class MicroBatchRunner:
             turns = [turn for sample in part for turn in sample.sequence.turns]
             return part, score_tokens(network, forward.hidden, turns, self._temperature, with_entropy)
 
-        return map(score, self._policy.attention.passes(network, sequences, per_pass) if samples else ())
+        return map(score, self._policy.passes(sequences, per_pass) if samples else ())
 
     def _running(self) -> AbstractContextManager[None]:
         return self._policy.network.learning(self._keeps_activations)

@@ -1,10 +1,13 @@
 """AdamW with gradient clipping and a schedule. A gradient that is not finite never reaches the weights."""
 
 import math
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
 from steadyrl.core import recipe
 from steadyrl.core.plan import Plan
@@ -54,12 +57,21 @@ class ClippedAdamW:
             }
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, to be saved or loaded into."""
+        """The live tensors."""
         return {
             f"{name}:{kind}": tensor
             for name, weight in self._weights.items()
             for kind, tensor in self.adam.state[weight].items()
         }
+
+    def save(self, folder: Path, is_sharded: bool = False) -> None:
+        """If it is sharded, all ranks call this. A failure on any is then raised on all, and the group stays whole."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one process
+            state_dict_saver.save(self.state(), checkpoint_id=folder, no_dist=not is_sharded)
+
+    def load(self, folder: Path, is_sharded: bool = False) -> None:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            state_dict_loader.load(self.state(), checkpoint_id=folder, no_dist=not is_sharded)
 
     def step(self, lr: float, gradient_norm: float) -> None:
         for weight in self._weights.values():

@@ -1,20 +1,21 @@
 """The work of an update, apart from deciding what it learns from."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from steadyrl.core.errors import RunError
+from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
 from steadyrl.learning.optimizer import ClippedAdamW, gradient_norm, nonfinite_weight
 from steadyrl.learning.samples import Sample
-from steadyrl.model.memory import is_out_of_memory
+from steadyrl.model.memory import out_of_memory_as
 from steadyrl.model.policy import Policy
 
 
 class Updater(Protocol):
-    def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs: ...
+    def logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
+
+    def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
 
     def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
         """Leave the loss's gradient in the weights."""
@@ -28,29 +29,17 @@ class Updater(Protocol):
         """Drop the gradient, and name a weight whose gradient was not finite."""
 
 
-class LocalUpdater:
-    def __init__(self, policy: Policy, recipe: Recipe, runner: MicroBatchRunner) -> None:
+class LocalUpdater(MicroBatchRunner):
+    def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
         """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
-        self._policy, self._runner = policy, runner
-        try:
+        super().__init__(policy, recipe, notify)
+        with out_of_memory_as("for the optimiser's state. Set model.lora, or memory.shard with more devices"):
             self._reference = policy.snapshot() if recipe.algorithm.kl_coef else {}
             self.optimizer = ClippedAdamW(policy.trainable(), recipe.optimizer)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                "Out of memory for the optimiser's state. Set model.lora, or memory.shard with more devices."
-            ) from None
 
-    def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs:
-        with self._as_reference() if of_reference else nullcontext():
-            return self._runner.logprobs(samples)
-
-    def _as_reference(self) -> AbstractContextManager[None]:
-        return self._policy.with_weights(self._reference)
-
-    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
-        return self._runner.backward(samples, old, reference)
+    def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
+        with self._policy.with_weights(self._reference):
+            return self.logprobs(samples)
 
     def gradient_norm(self) -> float:
         return gradient_norm(self._policy.trainable())

@@ -15,8 +15,8 @@ from steadyrl.model.info import ModelInfo
 from steadyrl.tasks.messages import template_source
 
 _TOKENS_BEYOND_BYTES = 16  # a BOS token, and the spaces that some tokenizers put after special tokens
-_STAND_IN = "7q0reply0q7"  # marks where a reply ends in what a template renders
-_OPENING: tuple[Message, ...] = ({"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN})
+_REPLY_MARKER = "7q0reply0q7"  # marks where a reply ends in what a template renders
+_FIRST_TURN: tuple[Message, ...] = ({"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY_MARKER})
 
 
 class UnusableImage(InputError):
@@ -28,6 +28,7 @@ class UnusableImage(InputError):
 class Chat:
     def __init__(self, info: ModelInfo, data: Data, stop_tokens: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer = info.tokenizer
+        self.context_tokens, self._max_prompt_tokens = info.context_tokens, data.max_prompt_tokens
         self._images, self.sees_images = info.images, info.images is not None
         if data.chat_template is not None:
             tokenizer.chat_template = template_source(data.chat_template)  # so it is also saved with the model
@@ -47,9 +48,14 @@ class Chat:
         self._control = re.compile("|".join(re.escape(text) for text in control if text[1:]) or "(?!)")
 
     def _single_id(self, token: str) -> int:
-        if len(ids := self.tokenizer.encode(token, add_special_tokens=False)) != 1:
+        ids = self.tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
             raise InputError(f"sampling.stop_tokens has {token!r}, which is {len(ids)} tokens. Give single tokens.")
         return int(ids[0])
+
+    def max_prompt_tokens(self, new_tokens: int) -> int | None:
+        room = None if self.context_tokens is None else self.context_tokens - new_tokens
+        return min((limit for limit in (self._max_prompt_tokens, room) if limit is not None), default=None)
 
     def render(self, task: Task) -> Prompt:
         return self.render_messages(task.messages, task.images, task.place)
@@ -66,7 +72,7 @@ class Chat:
         """The next prompt of a transcript. The reply keeps its sampled ids, and only what follows it is encoded."""
         with self._rendering(place, images):
             if self.templated:
-                _, found, text = self._text([*_OPENING, *messages]).partition(_STAND_IN)
+                _, found, text = self._text([*_FIRST_TURN, *messages]).partition(_REPLY_MARKER)
                 if not found:
                     raise ValueError("the chat template leaves the assistant's replies out. Set env.context: fresh.")
             else:
@@ -81,7 +87,8 @@ class Chat:
     def only_appends(self) -> bool:
         """Whether the template shows an earlier turn just as it was sampled. Some drop its thinking, for one."""
         with self._rendering("env.context is transcript", ()):
-            return not self.templated or self._text([*_OPENING, _OPENING[0]]).startswith(self._text(_OPENING[:1]))
+            asked = _FIRST_TURN[0]
+            return not self.templated or self._text([*_FIRST_TURN, asked]).startswith(self._text([asked]))
 
     def defused(self, message: Message) -> Message:
         """For text from an environment or the model: a control token spelled in it stays text."""
@@ -90,7 +97,8 @@ class Chat:
             text = text.encode(errors="replace").decode()
             return self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
-        if isinstance(content := message["content"], str):
+        content = message["content"]
+        if isinstance(content, str):
             return {**message, "content": defuse(content)}
         return {**message, "content": [p | {"text": defuse(p["text"])} if "text" in p else p for p in content]}
 

@@ -45,7 +45,8 @@ class ImageReader:
 
     def footprint(self, image: ImageRef) -> Footprint:
         """It depends on the size alone, so checking a dataset processes one image of each size."""
-        if (size := (image.width, image.height)) not in self._footprints:
+        size = (image.width, image.height)
+        if size not in self._footprints:
             tiled = {"return_row_col_info": True} if _cuts_tiles(self.processor) else {}
             try:
                 pixels = self.processor.image_processor([[image.open()]], return_tensors="pt", **tiled)

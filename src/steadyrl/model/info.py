@@ -63,7 +63,8 @@ def read_model_info(spec: Model, shows_images: bool = False) -> ModelInfo:
                 f"model.name is {folder}, an adapter. Give it as model.adapter, and its base as model.name."
             )
         raise InputError(f"model.name is {folder}, which holds no config.json. Give a model's folder or hub name.")
-    if (adapter := Path(spec.adapter or "")).is_absolute() and not (adapter / "adapter_config.json").is_file():
+    adapter = Path(spec.adapter or "")
+    if adapter.is_absolute() and not (adapter / "adapter_config.json").is_file():
         raise InputError(
             f"model.adapter is {adapter}, which holds no adapter_config.json. Give an adapter's folder, "
             "such as one of a LoRA run's checkpoints."
@@ -119,7 +120,8 @@ def _context_tokens(config: PreTrainedConfig) -> int | None:
 
 def _plain_reason(config: PreTrainedConfig, model_class: Any) -> str | None:
     text = config.get_text_config()
-    if others := set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS:
+    others = set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS
+    if others:
         return f"the model has {', '.join(sorted(others)).replace('_', ' ')} layers"
     if model_class is None or getattr(config, "auto_map", None):
         return None  # it brings its own code, so only the comparison at start-up can tell

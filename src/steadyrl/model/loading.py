@@ -57,7 +57,8 @@ def load_network(recipe: Recipe, info: ModelInfo) -> tuple[Network, "PeftModel |
             **hub_arguments(spec),
         )
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
         freezes_tower = info.images is not None and not (spec.vision and spec.vision.train)
         adapter = _attach_adapter(model, recipe, freezes_tower) if spec.uses_adapter else None
@@ -79,7 +80,8 @@ def _attach_adapter(model: PreTrainedModel, recipe: Recipe, freezes_tower: bool)
     """Adapters are set into the model's own modules, so the paths run them without knowing."""
     import peft
 
-    if (lora := recipe.model.lora) is not None:
+    lora = recipe.model.lora
+    if lora is not None:
         targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         if freezes_tower:

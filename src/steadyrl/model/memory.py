@@ -1,8 +1,8 @@
 """How many sequences go through the model at once, and what happens when they do not fit."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -13,7 +13,7 @@ from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.shape import Shape
 from steadyrl.model.cpu.host_memory import host_bytes
 from steadyrl.model.merged_sequence import MergedSequence
-from steadyrl.model.network import Network
+from steadyrl.model.policy import Policy
 
 T = TypeVar("T")
 
@@ -24,6 +24,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(
         sign in str(error) for sign in ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     )
+
+
+@contextmanager
+def out_of_memory_as(where_and_fix: str) -> Iterator[None]:
+    """For work that cannot be tried again with less."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory {where_and_fix}.") from None
 
 
 def halve_after_out_of_memory(key: str, size: int, notify: Notify) -> int:
@@ -66,9 +77,10 @@ class BatchLimit:
 class Estimator:
     """What `auto` means. It reads the device's size and not its free memory, so that a run can be repeated exactly."""
 
-    def __init__(self, network: Network, shares_prefix: bool) -> None:
+    def __init__(self, policy: Policy) -> None:
+        network = policy.network
         self._shape, self._value_bytes = Shape.read(partial(_setting, network.config)), network.compute_dtype.itemsize
-        self._kind, self._shares_prefix = network.device_kind, shares_prefix
+        self._kind, self._shares_prefix = network.device_kind, policy.shares_prefix
         self._spare_bytes = max(0, _total_bytes(network.device) - network.held_bytes) // 2
 
     def sequences_per_pass(self, sequences: Sequence[MergedSequence], keeps_activations: bool) -> int:

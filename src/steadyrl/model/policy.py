@@ -1,6 +1,6 @@
-"""The model that is being trained, with the attention backend that runs it."""
+"""The model that is being trained, and the path that runs it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from steadyrl.model.attention_backend import AttentionBackend
+from steadyrl.model.attention_backend import ForwardPass, plain_passes, shared_prefix_passes
+from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network
 
 if TYPE_CHECKING:
@@ -18,10 +19,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Policy:
     network: Network
-    attention: AttentionBackend
     adapter: "PeftModel | None"
     stock_attention: str  # the implementation that transformers would use
+    shares_prefix: bool = False
     samples_with_cache: bool = True  # False only on the plain path, where the model's own cache is wrong
+
+    def passes(self, sequences: Sequence[MergedSequence], per_pass: int) -> Iterator[ForwardPass]:
+        """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator."""
+        return (shared_prefix_passes if self.shares_prefix else plain_passes)(self.network, sequences, per_pass)
 
     def on(self, model: PreTrainedModel, adapter: "PeftModel | None") -> "Policy":
         """For another copy of the model, or for this one after it has moved."""

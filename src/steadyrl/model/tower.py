@@ -20,7 +20,8 @@ CACHE_SHARE_OF_MEMORY = 1 / 8
 
 def language_model(model: PreTrainedModel) -> nn.Module:
     for name in ("language_model", "text_model"):
-        if isinstance(found := getattr(model.base_model, name, None), nn.Module):
+        found = getattr(model.base_model, name, None)
+        if isinstance(found, nn.Module):
             return found
     raise InputError(f"steadyrl cannot find the language model inside a {model.config.model_type} model.")
 
@@ -82,7 +83,8 @@ class Tower:
     def _features(self, image: ImageRef) -> Tensor:
         if not self._frozen:
             return self._encode(image)
-        if (features := self._kept.get(image.digest)) is None:
+        features = self._kept.get(image.digest)
+        if features is None:
             features = self._kept[image.digest] = self._encode(image).cpu()
         return features
 

@@ -2,9 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from steadyrl.core.episodes import Episode, Prompt, TokenIds, Turn
 from steadyrl.core.recipe import Sampling
@@ -18,22 +16,9 @@ from steadyrl.tasks.agents.worker import ScoreRequest
 from steadyrl.tasks.isolation import WorkerFailure
 
 
-class Conversation(Protocol):
-    """The other side of an episode."""
-
-    def opened(self) -> AbstractAsyncContextManager[None]: ...
-
-    def next_prompt(self, turns: Sequence[Turn]) -> Prompt | None:
-        """None once the episode is over."""
-
-    async def reply(self, text: str) -> None: ...
-
-    def episode(self, turns: Sequence[Turn]) -> Episode: ...
-
-
 @dataclass(frozen=True)
 class EpisodeRequest:
-    conversation: Conversation
+    start: Prompt | EpisodeState  # a task that is answered in one turn needs no more than its prompt
     seed: ReplySeed
     sampling: Sampling
     group_id: int | None  # these two as in the engine's Request
@@ -45,84 +30,55 @@ class EpisodeRunner:
     engine: Engine
     chat: Chat
     shared_prefix: TokenIds  # that the prompts of all tasks are expected to start with
-
-    async def run(self, request: EpisodeRequest) -> Episode:
-        conversation = request.conversation
-        turns: list[Turn] = []
-        async with conversation.opened():
-            while prompt := conversation.next_prompt(turns):
-                turns.append(await self.engine.generate(self._request(request, prompt, len(turns))))
-                await conversation.reply(self.chat.decode(turns[-1].spoken_ids))
-            if request.episode_id is not None:
-                self.engine.release(request.episode_id)
-        return conversation.episode(turns)
-
-    def _request(self, episode: EpisodeRequest, prompt: Prompt, turn: int) -> Request:
-        seed = episode.seed if episode.seed.turn is None else replace(episode.seed, turn=turn)
-        shared_tokens = common_length(self.shared_prefix, prompt.ids[:-1])
-        return Request(prompt, seed, episode.sampling, shared_tokens, episode.group_id, episode.episode_id)
-
-
-@dataclass
-class SingleTurn:
-    prompt: Prompt
-    text: str = ""
-
-    def opened(self) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
-
-    def next_prompt(self, turns: Sequence[Turn]) -> Prompt | None:
-        return None if turns else self.prompt
-
-    async def reply(self, text: str) -> None:
-        self.text = text
-
-    def episode(self, turns: Sequence[Turn]) -> Episode:
-        return Episode(tuple(turns), self.text)
-
-
-@dataclass
-class EnvConversation:
-    state: EpisodeState
-    chat: Chat
-    max_prompt_tokens: int | None
-    pool: EnvPool
+    pool: EnvPool | None
     free_slots: asyncio.Queue[int]  # of the pool's workers, which episodes take in the order of their tasks
-    slot: int = 0
 
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        self.slot = await self.free_slots.get()
-        self.state.begin(await self.pool.call(self.slot, self.state.reset))
-        yield
-        if self.pool.traits.scores and self.state.ending != "env_failed":
-            self.state.finish(await self.pool.call(self.slot, ScoreRequest()))
-        self.free_slots.put_nowait(self.slot)
+    async def run(self, episode: EpisodeRequest) -> Episode:
+        turns: list[Turn] = []
+        async for prompt in self._prompts(episode, turns):
+            seed = episode.seed if episode.seed.turn is None else replace(episode.seed, turn=len(turns))
+            shared_tokens = common_length(self.shared_prefix, prompt.ids[:-1])
+            request = Request(prompt, seed, episode.sampling, shared_tokens, episode.group_id, episode.episode_id)
+            turns.append(await self.engine.generate(request))
+        if isinstance(episode.start, Prompt):
+            return Episode(tuple(turns), self.chat.decode(turns[0].spoken_ids))
+        return Episode(tuple(turns), episode.start.answer(), play=episode.start.play())
 
-    def next_prompt(self, turns: Sequence[Turn]) -> Prompt | None:
-        if self.state.ending:
+    async def _prompts(self, episode: EpisodeRequest, turns: Sequence[Turn]) -> AsyncIterator[Prompt]:
+        """`turns` has gained the reply to each prompt by the time that the next is asked for."""
+        if isinstance(episode.start, Prompt):
+            yield episode.start
+            return
+        assert self.pool is not None and episode.episode_id is not None
+        state, slot = episode.start, await self.free_slots.get()
+        state.begin(await self.pool.call(slot, state.reset))
+        while prompt := self._next_prompt(state, turns, episode.sampling):
+            yield prompt
+            step = state.act(self.chat.decode(turns[-1].spoken_ids))
+            if step:
+                state.observe(await self.pool.call(slot, step))
+        self.engine.release(episode.episode_id)
+        if self.pool.traits.scores and state.ending != "env_failed":
+            state.finish(await self.pool.call(slot, ScoreRequest()))
+        self.free_slots.put_nowait(slot)
+
+    def _next_prompt(self, state: EpisodeState, turns: Sequence[Turn], sampling: Sampling) -> Prompt | None:
+        if state.ending:
             return None
         try:
-            prompt = render_view(self.chat, self.state, turns)
+            prompt = render_view(self.chat, state, turns)
         except UnusableImage as error:
-            self.state.fail(WorkerFailure(f"gave an image that cannot be used: {error.reason}", timed_out=False))
+            state.fail(WorkerFailure(f"gave an image that cannot be used: {error.reason}", timed_out=False))
             return None
-        if self.max_prompt_tokens is None or len(prompt.ids) <= self.max_prompt_tokens:
+        max_tokens = self.chat.max_prompt_tokens(sampling.max_new_tokens)
+        if max_tokens is None or len(prompt.ids) <= max_tokens:
             return prompt
         if turns:
-            self.state.ending = "context_full"
+            state.ending = "context_full"
         else:
-            what = f"began with a prompt of {len(prompt.ids)} tokens, over the limit of {self.max_prompt_tokens}"
-            self.state.fail(WorkerFailure(what, timed_out=False))
+            what = f"began with a prompt of {len(prompt.ids)} tokens, over the limit of {max_tokens}"
+            state.fail(WorkerFailure(what, timed_out=False))
         return None
-
-    async def reply(self, text: str) -> None:
-        step = self.state.act(text)
-        if step:
-            self.state.observe(await self.pool.call(self.slot, step))
-
-    def episode(self, turns: Sequence[Turn]) -> Episode:
-        return Episode(tuple(turns), self.state.answer(), play=self.state.play())
 
 
 def render_view(chat: Chat, state: EpisodeState, turns: Sequence[Turn]) -> Prompt:

@@ -59,7 +59,8 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
 
 def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
     env = dict(given) if isinstance(given, Mapping) else {"name": given}
-    if hasattr(name := env.get("name"), "step") and not isinstance(name, type):
+    name = env.get("name")
+    if hasattr(name, "step") and not isinstance(name, type):
         raise InputError(
             "env is one instance, and each episode needs its own. Pass the class, or a function that makes one."
         )

@@ -1,6 +1,5 @@
 """Saves and restores all that a step depends on. Random streams need no saving: each is derived from its step."""
 
-import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -13,7 +12,6 @@ from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
 from steadyrl.core.run_folder import RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
-from steadyrl.model.chat import Chat
 from steadyrl.model.weights import save_weights
 from steadyrl.tasks.order import Cursor
 
@@ -26,30 +24,19 @@ class Progress:
     cursor: Cursor = field(default_factory=Cursor)
 
 
-def saved_steps(folder: RunFolder) -> list[int]:
-    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in folder.checkpoints.glob("*"))
-    return sorted(int(name[1]) for name in names if name)
-
-
 class Checkpoints:
-    def __init__(self, folder: RunFolder, backend: Backend, chat: Chat) -> None:
-        self._folder, self._backend, self._chat, self._recipe = folder, backend, chat, backend.config.recipe
-
-    def path(self, step: int) -> Path:
-        return self._folder.checkpoints / f"step-{step:06d}"
-
-    def steps(self) -> list[int]:
-        return saved_steps(self._folder)
+    def __init__(self, folder: RunFolder, backend: Backend) -> None:
+        self._folder, self._backend, self._recipe = folder, backend, backend.config.recipe
 
     def save(self, progress: Progress) -> None:
         state = {
             "format_version": FORMAT_VERSION,
             "step": progress.steps_done,
             "cursor": asdict(progress.cursor),
-            "counters": asdict(self._backend.counters),
+            "counters": asdict(self._backend.updates.counters),
             "trainer": self._recipe.run.trainer,
         }
-        with _writing(self.path(progress.steps_done)) as draft:
+        with _writing(self._folder.checkpoint(progress.steps_done)) as draft:
             self._save_weights(draft, merge_adapter=False)
             self._backend.save_optimizer(draft)
             (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
@@ -62,12 +49,13 @@ class Checkpoints:
         only_trained = self._backend.policy.adapter is not None and not merge_adapter
         with self._backend.whole_policy(only_trained) as policy:
             save_weights(policy, path, merge_adapter)
-        self._chat.save(path)
+        self._backend.config.chat.save(path)
 
     def restore_last(self) -> Progress:
-        if not self.steps():
+        steps = self._folder.saved_steps()
+        if not steps:
             return Progress()
-        path = self.path(self.steps()[-1])
+        path = self._folder.checkpoint(steps[-1])
         state = read_versioned(path / "state.json", FORMAT_VERSION)
         trainer = state.get("trainer", "steadyrl")
         if trainer != self._recipe.run.trainer:
@@ -77,23 +65,24 @@ class Checkpoints:
             )
         try:
             self._backend.restore_weights(path)
-            self._backend.restore_optimizer(path, Counters(**state["counters"]))
+            self._backend.restore_optimizer(path)
         except (InputError, CheckpointException) as error:
             raise InputError(
                 f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
                 "Resume with the model that the run began with, "
                 "or remove that checkpoint to fall back on an earlier one."
             ) from None
+        self._backend.updates.counters = Counters(**state["counters"])
         return Progress(state["step"], Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"])))
 
     def prune(self, kept_steps: Collection[int]) -> None:
         """A checkpoint that a link names stays too."""
         folder = self._folder
-        for step in self.steps()[: -self._recipe.run.keep_last]:
-            is_linked = self.path(step).resolve() in (folder.best.resolve(), folder.before_onset.resolve())
+        for step in folder.saved_steps()[: -self._recipe.run.keep_last]:
+            is_linked = folder.checkpoint(step).resolve() in (folder.best.resolve(), folder.before_onset.resolve())
             if step not in kept_steps and not is_linked:
                 with folder.writing():
-                    remove_folder(self.path(step))
+                    remove_folder(folder.checkpoint(step))
 
 
 @contextmanager

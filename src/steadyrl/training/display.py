@@ -81,7 +81,8 @@ class Display(Printer):
             )
             self.say(f"\nFirst prompt, as the model sees it ({sizes})", "bold")
             self.say(prompt.text[: self._prompt_characters].removesuffix("\n"), "cyan")
-            if (rest := len(prompt.text) - self._prompt_characters) > 0:
+            rest = len(prompt.text) - self._prompt_characters
+            if rest > 0:
                 self.say(f"[{counted(rest, 'more character')}; raise run.shown_prompt_characters to see them]", "dim")
         self.say()
 

@@ -71,7 +71,7 @@ def _scored_groups(setup: Setup, engine: Engine, tasks: TaskSet, steps_done: int
     remaining = islice(tasks, recipe.eval.max_tasks)
     while part := list(islice(remaining, max(1, ROLLOUTS_AT_ONCE // samples))):
         request = RolloutRequest(part, samples, recipe.eval_sampling, (recipe.run.seed, "eval"), steps_done)
-        yield from RolloutRound(setup.rollouts, engine, request).result()
+        yield from RolloutRound(setup.tools, setup.plan, engine, request).result()
 
 
 def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:

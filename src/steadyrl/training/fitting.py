@@ -5,47 +5,33 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
-from steadyrl.model.chat import Chat
-from steadyrl.rollout.groups import Environments, PromptLimit, as_first_shown
+from steadyrl.rollout.groups import RolloutTools, as_first_shown
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 
 LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
 
 
-def fitting_tasks(
-    tasks: TaskSet,
-    recipe: Recipe,
-    envs: Environments | None,
-    limit: PromptLimit,
-    chat: Chat,
-    new_tokens: int,
-    notify: Notify,
-) -> TaskSet:
+def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_tokens: int, notify: Notify) -> TaskSet:
     """Render every prompt once. A prompt is never cut short: a row that is too long is refused or dropped."""
-    context = limit.context_tokens
+    chat, context = tools.chat, tools.chat.context_tokens
     if context is not None and new_tokens >= context:
         raise InputError(f"max_new_tokens is {new_tokens}, which fills the model's context of {context}. Lower it.")
-    most = limit.tokens(new_tokens)
+    most = chat.max_prompt_tokens(new_tokens)
     origin = f"the model's context of {context}, less max_new_tokens"
-    origin = "data.max_prompt_tokens" if most == limit.max_prompt_tokens else origin
+    origin = "data.max_prompt_tokens" if most == recipe.data.max_prompt_tokens else origin
 
     dropped: set[int] = set()
     first = ""
     for task in tasks:
-        if (
-            envs is None
-            and chat.sees_images
-            and not task.images
-            and any(MARKER in text_of(one) for one in task.messages)
-        ):
+        lacks_image = not task.images and any(MARKER in text_of(one) for one in task.messages)
+        if lacks_image and chat.sees_images and tools.pool is None:
             raise InputError(f"{task.place}: the prompt has {MARKER}, and the row has no image. Set data.image_column.")
-        shown = as_first_shown(task, envs, chat)
+        shown = as_first_shown(task, tools)
         tokens = shown and chat.tokens_if_over(shown, most)
         if tokens:
-            first = (
-                first or f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
-            )
+            problem = f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
+            first = first or problem
             if recipe.data.overlong == "error":
                 fix = "Lower model.vision.max_pixels" if task.images else "Shorten it"
                 raise InputError(f"{first} {fix}, or set data.overlong: drop to leave such rows out.")
@@ -54,9 +40,8 @@ def fitting_tasks(
         raise InputError(f"Every row is too long, so none is left. {first} Raise the limit, or shorten the rows.")
     if not dropped:
         return tasks
-    notify(
-        Finding("rows-dropped", "warning", f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}")
-    )
+    message = f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}"
+    notify(Finding("rows-dropped", "warning", message))
     return TaskSet(task for task in tasks if task.index not in dropped)
 
 
@@ -66,12 +51,11 @@ def doubts_about_images(tasks: TaskSet, recipe: Recipe, shows_images: bool) -> l
     if not shows_images and recipe.env is None:
         columns = [name for name, cell in tasks[0].columns.items() if any(map(looks_like_an_image, listed(cell)))]
         fix = f"Set data.image_column to {columns[0]}." if columns else "If they have, name it in data.image_column."
-        findings.append(
-            Finding("no-images", "warning", "No row has an `image` or `images`, so the model sees none.", fix)
-        )
-    if (most := recipe.model.vision and recipe.model.vision.max_pixels) and most <= LIKELY_AN_EDGE_PIXELS:
-        message = (
-            f"model.vision.max_pixels is an area, so {most} shows an image at about {int(most**0.5)} pixels a side."
-        )
+        message = "No row has an `image` or `images`, so the model sees none."
+        findings.append(Finding("no-images", "warning", message, fix))
+    most = recipe.model.vision and recipe.model.vision.max_pixels
+    if most and most <= LIKELY_AN_EDGE_PIXELS:
+        edge = int(most**0.5)
+        message = f"model.vision.max_pixels is an area, so {most} shows an image at about {edge} pixels a side."
         findings.append(Finding("few-pixels", "warning", message, f"For {most} a side, set it to {most**2}."))
     return findings

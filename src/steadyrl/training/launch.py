@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from steadyrl.backends.trl.options import OWN_CONFIG_KEY, TrlOptions
 from steadyrl.core.errors import InputError
-from steadyrl.core.files import remove_folder
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import RunResult
 from steadyrl.core.run_folder import RunFolder
-from steadyrl.core.yaml_text import dump_yaml
 from steadyrl.training.arguments import Job
 from steadyrl.training.callbacks import Callbacks
 from steadyrl.training.provenance import changes, describe_plan, describe_start
@@ -21,9 +19,7 @@ from steadyrl.training.setup import Setup, prepare
 from steadyrl.training.trackers import make_trackers
 
 if TYPE_CHECKING:
-    from steadyrl.backends.backend import Backend
     from steadyrl.backends.distributed.rpc import Rpc
-    from steadyrl.training.run import TrainingRun
 
 
 @dataclass(frozen=True)
@@ -69,34 +65,34 @@ def _lead(request: Launch, rpc: "Rpc | None") -> RunResult:
             from steadyrl.backends.local import LocalBackend
             from steadyrl.backends.probe import load_policy
             from steadyrl.training.loop import train, train_on_trl
+            from steadyrl.training.run import TrainingRun
 
             description = _describe(request, setup, folder, trl.check(setup.plan, callbacks.notify) if trl else {})
-            config = setup.backend_config(callbacks.notify)
+            if trl:
+                on_trl = trl.make_backend(setup, load_policy(setup.recipe, setup.info, setup.notify))
+                run = TrainingRun(setup, on_trl, folder, callbacks, description)
+                run.resume_flags = trl.resume_flags
+                return train_on_trl(run, on_trl)
             if rpc:
                 from steadyrl.backends.distributed.backend import DistributedBackend
 
-                backend: LocalBackend = DistributedBackend(config, rpc)
-            elif trl:
-                on_trl = trl.make_backend(config, load_policy(setup.recipe, setup.info, callbacks.notify))
-                return train_on_trl(_open_run(request, setup, on_trl, folder, description, trl.resume_flags), on_trl)
+                backend: LocalBackend = DistributedBackend(setup, rpc)
             else:
-                backend = LocalBackend(config, load_policy(setup.recipe, setup.info, callbacks.notify))
-            return train(_open_run(request, setup, backend, folder, description), backend)
+                backend = LocalBackend(setup, load_policy(setup.recipe, setup.info, setup.notify))
+            return train(TrainingRun(setup, backend, folder, callbacks, description), backend)
     finally:
         folder.release()
 
 
 def _describe(request: Launch, setup: Setup, folder: RunFolder, trl_settings: dict[str, Any]) -> dict[str, Any]:
     """What run.json is to hold. A resume that would lose work, or alter learning unasked, is refused here."""
-    from steadyrl.training.checkpoints import saved_steps
-
     start, planned = describe_start(request.job.file), describe_plan(setup, trl_settings)
     if not (request.resume and folder.holds_a_run):
         if request.resume:
             message = f"{folder.path} holds no run yet, so a new one starts."
             request.callbacks.notify(Finding("nothing-to-resume", "note", message))
         return start | planned | {"restarts": []}
-    step = max(saved_steps(folder), default=0)
+    step = max(folder.saved_steps(), default=0)
     _refuse_a_loss(folder, step, setup.plan.steps)
     before = folder.read_description()
     if OWN_CONFIG_KEY in before["learning_settings"].keys() - planned["learning_settings"].keys():
@@ -106,34 +102,6 @@ def _describe(request: Launch, setup: Setup, folder: RunFolder, trl_settings: di
     changed = changes(before["learning_settings"], planned["learning_settings"])
     _confirm(changed, request.allow_changes or not any(folder.read("metrics")), request.callbacks)
     return before | planned | {"restarts": [*before["restarts"], start | {"after_step": step, "changes": changed}]}
-
-
-def _open_run(
-    request: Launch,
-    setup: Setup,
-    backend: "Backend",
-    folder: RunFolder,
-    description: dict[str, Any],
-    resume_flags: str = "",
-) -> "TrainingRun":
-    from steadyrl.training.checkpoints import Checkpoints
-    from steadyrl.training.run import TrainingRun
-
-    folder.claim(resume=bool(description["restarts"]))
-    backend.check_folder(folder.path)
-    progress = Checkpoints(folder, backend, setup.chat).restore_last()
-    step, policy = progress.steps_done, backend.policy
-    description = description | {"device": str(policy.network.device), "shares_prefix": policy.attention.shares_prefix}
-    saved_recipe = setup.recipe.model_dump(mode="json")
-    saved_recipe["run"]["output"] = str(folder.path)
-    with folder.writing():
-        folder.rewind(step or None)
-        if step < setup.plan.steps and folder.final.exists():  # the run is being extended, so this is final no more
-            aside = folder.path / f"final-step-{step:06d}"
-            remove_folder(aside)
-            folder.final.rename(aside)
-    folder.describe(description, dump_yaml(saved_recipe))
-    return TrainingRun(setup, backend, folder, request.callbacks, progress, resume_flags)
 
 
 def _output(job: Job, resume: bool) -> Path:

@@ -50,9 +50,9 @@ class RunMonitor:
     def sound_step(self, saved_steps: Sequence[int]) -> int | None:
         return min(_from_before(saved_steps, self.examination.onset_step), default=None)
 
-    def steps_to_keep(self, saved_steps: Sequence[int], is_over: bool) -> set[int]:
+    def steps_to_keep(self, saved_steps: Sequence[int], is_complete: bool) -> set[int]:
         """A fall is certain only some steps after its onset, by when the checkpoint from before would be gone."""
-        suspect = None if is_over else self._suspect_step
+        suspect = None if is_complete else self._suspect_step
         return _from_before(saved_steps, self.examination.onset_step) | _from_before(saved_steps, suspect)
 
 

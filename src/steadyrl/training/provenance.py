@@ -31,7 +31,8 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     for number, reward in enumerate(dumped.pop("rewards")):
         reward["function"] = _by_content(reward["function"])
         dumped[f"rewards.{number}"] = {key: value for key, value in reward.items() if key not in _HARMLESS_IN_A_REWARD}
-    if env := dumped["env"]:
+    env = dumped["env"]
+    if env:
         env["name"], env["tools"] = env["name"] and _by_content(env["name"]), list(map(_by_content, env["tools"]))
     settings = {key: value for key, value in flatten(dumped).items() if not key.startswith(_HARMLESS)}
     settings["data.train"] = f"{len(setup.tasks)} rows with content {setup.tasks.fingerprint}"

@@ -6,16 +6,18 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import Literal
+from typing import Any, Literal
 
 from steadyrl.audit.logs.run import Symptom
 from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Group
 from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
+from steadyrl.core.files import remove_folder
 from steadyrl.core.findings import Finding
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.signals import StopRequest
+from steadyrl.core.yaml_text import dump_yaml
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters, UpdateMetrics
 from steadyrl.training.callbacks import Callback, Callbacks
@@ -30,18 +32,16 @@ from steadyrl.training.sources import RolloutBatch, RolloutSource
 
 class TrainingRun(Callback):
     def __init__(
-        self,
-        setup: Setup,
-        backend: Backend,
-        folder: RunFolder,
-        callbacks: Callbacks,
-        progress: Progress,
-        resume_flags: str,
+        self, setup: Setup, backend: Backend, folder: RunFolder, callbacks: Callbacks, description: dict[str, Any]
     ) -> None:
+        """Claims the folder, and goes on from its last checkpoint if it has one."""
         self._setup, self._backend, self._folder, self._callbacks = setup, backend, folder, callbacks
-        self.progress, self._resume_flags = progress, resume_flags
-        self._source = RolloutSource(setup, backend)
-        self._checkpoints = Checkpoints(folder, backend, setup.chat)
+        self._source, self._checkpoints = RolloutSource(setup, backend), Checkpoints(folder, backend)
+        self.resume_flags = ""  # that the command which continues the run needs
+        folder.claim(resume=bool(description["restarts"]))
+        backend.check_folder(folder.path)
+        self.progress = progress = self._checkpoints.restore_last()
+        self._rewind_and_describe(description)
         self._stop = StopRequest()
         # After a resume with other held-out tasks or settings, the earlier scores are no longer comparable.
         self._basis = evaluation_basis(setup)
@@ -51,9 +51,22 @@ class TrainingRun(Callback):
         self._monitor.new_symptoms(progress.steps_done)  # these were told before the resume
         self._current_step = self._saved_step = progress.steps_done
         # The backend's differ from these while a step's updates are partly made. None if nothing is fit to be saved.
-        self._logged_counters: Counters | None = backend.counters
+        self._logged_counters: Counters | None = backend.updates.counters
         self._started = self._sampling_seconds = 0.0
         callbacks.add(self)
+
+    def _rewind_and_describe(self, description: dict[str, Any]) -> None:
+        folder, step, policy = self._folder, self.progress.steps_done, self._backend.policy
+        with folder.writing():
+            folder.rewind(step or None)
+            if not self.is_complete and folder.final.exists():  # the run is being extended, so this is final no more
+                aside = folder.path / f"final-step-{step:06d}"
+                remove_folder(aside)
+                folder.final.rename(aside)
+        recipe = self._setup.recipe.model_dump(mode="json")
+        recipe["run"]["output"] = str(folder.path)
+        loaded = {"device": str(policy.network.device), "shares_prefix": policy.shares_prefix}
+        folder.describe(description | loaded, dump_yaml(recipe))
 
     @property
     def is_complete(self) -> bool:
@@ -94,9 +107,9 @@ class TrainingRun(Callback):
         self.progress = Progress(step, batch.cursor)
         metrics = step_metrics(step, batch, update, self._backend)
         metrics |= {"sampling_seconds": self._sampling_seconds, "step_seconds": time.perf_counter() - self._started}
-        self._write_episodes("step", batch.sampled, batch.rollouts)
+        self._log_episodes("step", batch.sampled, batch.rollouts)
         self._folder.append("metrics", metrics)
-        self._logged_counters = self._backend.counters
+        self._logged_counters = self._backend.updates.counters
         self._monitor.add_metrics(metrics)
         self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
 
@@ -137,18 +150,16 @@ class TrainingRun(Callback):
         with self._stop.stoppable():
             self._source.publish(step)
             evaluation, groups = evaluate_policy(self._setup, self._backend.engine, tasks, step)
-        self._write_episodes("eval", groups, ())
+        self._log_episodes("eval", groups, ())
         self._folder.append("evaluations", asdict(evaluation) | {"basis": self._basis})
         self._evaluations.append(evaluation)
         self._monitor.add_evaluation(evaluation)
         self._callbacks.tell(lambda callback: callback.on_evaluation(evaluation))
 
-    def _write_episodes(
-        self, kind: Literal["step", "eval"], groups: Sequence[Group], rollouts: Sequence[Rollout]
-    ) -> None:
+    def _log_episodes(self, kind: Literal["step", "eval"], groups: Sequence[Group], scored: Sequence[Rollout]) -> None:
         step, settings = self.progress.steps_done, self._setup.recipe.run
         logged = groups[: settings.logged_groups_per_step]
-        self._folder.write_episodes(kind, step, episode_records(step, logged, rollouts))
+        self._folder.write_episodes(kind, step, episode_records(step, logged, scored))
         self._folder.write_images(logged_images(logged[: settings.image_groups_per_step]))
 
     def _report_findings(self, symptoms: Sequence[Symptom]) -> None:
@@ -165,9 +176,9 @@ class TrainingRun(Callback):
             raise RunError(f"The run stops for {first.rule} from step {first.step}, since run.stop_on is {stop_on}.")
 
     def _mark_sound_checkpoint(self) -> int | None:
-        step = self._monitor.sound_step(self._checkpoints.steps())
+        step = self._monitor.sound_step(self._folder.saved_steps())
         if step is not None:
-            self._folder.mark(self._folder.before_onset, self._checkpoints.path(step))
+            self._folder.mark(self._folder.before_onset, self._folder.checkpoint(step))
         return step
 
     def _best_step(self) -> int | None:
@@ -175,28 +186,28 @@ class TrainingRun(Callback):
         return -max(scored)[1] if scored else None
 
     def _save(self) -> None:
-        step, best_step, checkpoints = self.progress.steps_done, self._best_step(), self._checkpoints
+        step, best_step, folder = self.progress.steps_done, self._best_step(), self._folder
         is_new = step > self._saved_step
         if is_new:
             self._logged_counters = None  # if this save fails, a second attempt would fail too
-            self._folder.sync_logs()  # a checkpoint must never be ahead of the logs, even after a power cut
-            checkpoints.save(self.progress)
-            self._saved_step, self._logged_counters = step, self._backend.counters
+            folder.sync_logs()  # a checkpoint must never be ahead of the logs, even after a power cut
+            self._checkpoints.save(self.progress)
+            self._saved_step, self._logged_counters = step, self._backend.updates.counters
         if best_step is not None:
-            self._folder.mark(self._folder.best, checkpoints.path(best_step))
+            folder.mark(folder.best, folder.checkpoint(best_step))
         self._mark_sound_checkpoint()
-        checkpoints.prune(self._monitor.steps_to_keep(checkpoints.steps(), is_over=self.is_complete))
+        self._checkpoints.prune(self._monitor.steps_to_keep(folder.saved_steps(), self.is_complete))
         if is_new:
-            self._callbacks.tell(lambda callback: callback.on_checkpoint(step, checkpoints.path(step)))
+            self._callbacks.tell(lambda callback: callback.on_checkpoint(step, folder.checkpoint(step)))
 
     def _rescue(self) -> str:
         """Save the last whole step if that is still possible, and say how to go on."""
         problem = ""
-        if self._backend.counters == self._logged_counters and self._backend.can_save:
+        if self._backend.updates.counters == self._logged_counters and self._backend.can_save:
             try:
                 self._save()
             except RunError as error:
                 problem = f"{error}\n"
         saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
-        command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self._resume_flags}"
+        command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self.resume_flags}"
         return f"{problem}{saved}. Continue with: {command}"

@@ -62,7 +62,7 @@ class RolloutSource:
             recomputed_tokens += engine.recomputed_tokens or 0
         shortfall = explain_shortfall(steps_done + 1, len(kept), verdicts, recipe, plan)
         if shortfall:
-            self._backend.config.notify(shortfall)
+            self._setup.notify(shortfall)
         if recipe.vllm and recipe.vllm.sample_ahead and steps_done + 1 < plan.steps:
             self._ahead = self._start(self._order.take(cursor, plan.prompts_per_step)[0], steps_done + 1)
         rollouts, samples = make_batch(self._setup, kept, sampled)
@@ -85,7 +85,7 @@ class RolloutSource:
             steps_done=steps_done,
             with_greedy=recipe.algorithm.baseline == "greedy",
         )
-        return RolloutRound(setup.rollouts, self._backend.engine, request)
+        return RolloutRound(setup.tools, setup.plan, self._backend.engine, request)
 
 
 def make_batch(setup: Setup, kept: Sequence[Group], sampled: Sequence[Group]) -> tuple[list[Rollout], SampleBatch]:

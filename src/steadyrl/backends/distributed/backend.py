@@ -8,15 +8,15 @@ from pathlib import Path
 import psutil
 import torch
 
-from steadyrl.backends.backend import Backend, BackendConfig
-from steadyrl.backends.distributed.balance import Load, balance
+from steadyrl.backends.backend import Backend
+from steadyrl.backends.config import BackendConfig
+from steadyrl.backends.distributed.balance import balance
 from steadyrl.backends.distributed.engine import DistributedCore
 from steadyrl.backends.distributed.rpc import CallKind, Rpc
 from steadyrl.backends.distributed.worker import Worker, WorkerConfig
 from steadyrl.backends.local import OPTIMIZER_FOLDER, LocalBackend
 from steadyrl.core.errors import InputError
 from steadyrl.inference.engine import AsyncEngine
-from steadyrl.learning.learner import Counters, Learner
 from steadyrl.learning.micro_batches import Backward, Logprobs, LossSums
 from steadyrl.learning.samples import Sample
 from steadyrl.model.policy import Policy
@@ -29,11 +29,11 @@ class DistributedBackend(LocalBackend):
     def __init__(self, config: BackendConfig, rpc: Rpc) -> None:
         self._rpc = rpc
         constraint = config.grammar.constraint if config.grammar else None
-        _load(rpc, WorkerConfig(config.recipe, config.info.images is not None, config.stop_ids, constraint))
+        _load(rpc, WorkerConfig(config.recipe, config.info.images is not None, config.chat.stop_ids, constraint))
         engine = config.vllm or AsyncEngine(DistributedCore(rpc, config.plan.env_workers))
         Backend.__init__(self, config, rpc.worker.policy, engine)
         self._shards, self.optimizer = rpc.worker.shards, rpc.worker.updater.optimizer
-        self.learner = Learner(DistributedUpdater(rpc), config.recipe, config.plan, config.notify)
+        self.updater = DistributedUpdater(rpc)
 
     @property
     def can_save(self) -> bool:
@@ -69,12 +69,11 @@ class DistributedBackend(LocalBackend):
         else:
             super().save_optimizer(checkpoint)
 
-    def restore_optimizer(self, checkpoint: Path, counters: Counters) -> None:
+    def restore_optimizer(self, checkpoint: Path) -> None:
         if self._shards:
             self._rpc.all(Worker.load_optimizer_state, checkpoint / OPTIMIZER_FOLDER, kind="joint")
-            self.learner.counters = counters
         else:
-            super().restore_optimizer(checkpoint, counters)
+            super().restore_optimizer(checkpoint)
             self._rpc.all(Worker.take_leaders_optimizer_state, kind="joint")
 
 
@@ -95,10 +94,11 @@ class DistributedUpdater:
         self._pass_kind: CallKind = "joint" if rpc.worker.shards else "separate"
 
     def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs:
-        if not samples:
-            return {}
         shares = [(share, of_reference) for share in self._shares(samples)]
-        return _merged(self._rpc.each(Worker.logprobs, shares, self._pass_kind))
+        return _merged(self._rpc.each(Worker.logprobs, shares, self._pass_kind)) if samples else {}
+
+    def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
+        return self.logprobs(samples, of_reference=True)
 
     def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
         shares = [(share, _of(share, old), _of(share, reference)) for share in self._shares(samples)]
@@ -115,8 +115,8 @@ class DistributedUpdater:
         return next(filter(None, self._rpc.all(Worker.discard)), None)
 
     def _shares(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
-        loads = [Load(sample.sequence.prompt, len(sample.sequence.suffix_ids) + 1) for sample in samples]
-        return [samples[span.start : span.stop] for span in balance(loads, self._rpc.group.size)]
+        spans = balance([sample.sequence for sample in samples], self._rpc.group.size)
+        return [samples[span.start : span.stop] for span in spans]
 
 
 def _of(samples: Sequence[Sample], logprobs: Logprobs | None) -> Logprobs | None:

@@ -79,7 +79,8 @@ class Heartbeat:
         if store.check([_FAILURE]):
             return store.get(_FAILURE).decode()
         for rank, child in self._children.items():
-            if code := child.poll():
+            code = child.poll()
+            if code:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
                 return f"Rank {rank} {how}." + " The system may have run out of memory." * (code == -signal.SIGKILL)
         watches_all = self._rank == 0 or self._silence_seconds < SILENCE_SECONDS

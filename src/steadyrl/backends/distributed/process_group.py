@@ -1,17 +1,14 @@
-"""The ranks of a job, and every collective call that steadyrl makes among them. FSDP2 makes its own."""
+"""The ranks of a job, and the collective calls among them. FSDP2 and sharded checkpoints make their own."""
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -48,8 +45,8 @@ class ProcessGroup:
         try:
             yield
         except Exception as error:
-            is_a_link = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-            cause = (is_a_link and self.heartbeat.find_the_missing()) or self.blame(error)
+            is_link_failure = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+            cause = (is_link_failure and self.heartbeat.find_the_missing()) or self.blame(error)
             raise RunError(self.heartbeat.report(cause)) from error
 
     def blame(self, error: BaseException) -> str:
@@ -97,13 +94,6 @@ class ProcessGroup:
         assert isinstance(shard, DTensor)
         source = torch.empty(shard.shape, dtype=shard.dtype, device=self.device) if whole is None else whole
         shard.copy_(distribute_tensor(source.to(self.device, shard.dtype), self.mesh, shard.placements))
-
-    def save(self, state: Mapping[str, Tensor], folder: Path) -> None:
-        """A failure on any rank is raised on all, as a CheckpointException, and the group stays whole."""
-        save(dict(state), checkpoint_id=folder)
-
-    def load(self, state: Mapping[str, Tensor], folder: Path) -> None:
-        load(dict(state), checkpoint_id=folder)
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

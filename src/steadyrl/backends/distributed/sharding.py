@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,14 +12,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from steadyrl.backends.distributed.process_group import ProcessGroup
 from steadyrl.core.episodes import Prompt, Turn
-from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Recipe
-from steadyrl.learning.micro_batches import MicroBatchRunner, ScoredPass, T
+from steadyrl.learning.micro_batches import Logprobs, ScoredPass, T
 from steadyrl.learning.samples import Sample, make_samples
 from steadyrl.learning.updater import LocalUpdater
+from steadyrl.model.attention_backend import packed_groups
 from steadyrl.model.loading import checkpoint_layers
-from steadyrl.model.memory import BatchLimit, is_out_of_memory
+from steadyrl.model.memory import BatchLimit, out_of_memory_as
 from steadyrl.model.policy import Policy
 from steadyrl.model.scoring import TokenScores
 from steadyrl.model.tower import tower_weights
@@ -47,14 +46,14 @@ class ShardedPolicy:
     def __init__(self, loaded: Policy, recipe: Recipe, group: ProcessGroup) -> None:
         """`loaded` is on the host, and goes to the device a layer at a time."""
         self._group, model, dtype = group, loaded.network.model, loaded.network.compute_dtype
-        hollow = {id(w): nn.Parameter(w.new_empty(0), w.requires_grad) for w in model.parameters()}
-        twin, twin_adapter = copy.deepcopy((model, loaded.adapter), hollow)
+        empty_weights = {id(w): nn.Parameter(w.new_empty(0), w.requires_grad) for w in model.parameters()}
+        twin, twin_adapter = copy.deepcopy((model, loaded.adapter), empty_weights)
         self.whole = loaded.on(twin.to(group.device), twin_adapter)
         sampling_bytes = 0 if recipe.vllm else sum(w.numel() for w in model.parameters()) * dtype.itemsize
 
         if recipe.memory.gradient_checkpointing:
             checkpoint_layers(model)
-        # Or a first layer with frozen inputs would finish its backward pass at another moment than one after images.
+        # Or a first layer with frozen inputs would finish its backward pass at another time than one after images.
         model.get_input_embeddings().register_forward_hook(_with_gradient)
         stacks = [part for part in loaded.network.layers.modules() if isinstance(part, nn.ModuleList)]
         layers = max(stacks, key=lambda stack: sum(w.numel() for w in stack.parameters()), default=nn.ModuleList())
@@ -106,7 +105,7 @@ def _with_gradient(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
     return embedded.requires_grad_().clone() if is_missing else embedded
 
 
-class ShardedMicroBatchRunner(MicroBatchRunner):
+class ShardedUpdater(LocalUpdater):
     """Every pass gathers every layer, so all ranks make equally many, and each pass is one call of the model."""
 
     def __init__(self, shards: ShardedPolicy, group: ProcessGroup, recipe: Recipe, notify: Notify) -> None:
@@ -116,16 +115,26 @@ class ShardedMicroBatchRunner(MicroBatchRunner):
         plain_id = 0 if network.ban is None else int(network.ban.argmax())
         (self._filler,) = make_samples(-1, [Turn(Prompt("", (plain_id,) * 2), (plain_id,), (0.0,), "length")], [0.0])
 
+    def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
+        self._swap_with_reference()
+        logprobs = self.logprobs(samples)
+        self._swap_with_reference()
+        return logprobs
+
+    @torch.no_grad()
+    def _swap_with_reference(self) -> None:
+        """FSDP2 holds on to each shard's memory, so the values change places and not the tensors."""
+        for name, weight in self._policy.trainable().items():
+            own = weight.clone()
+            weight.copy_(self._reference[name])
+            self._reference[name] = own
+
     def _within(self, limit: BatchLimit, work: Callable[[int], T], samples: int, estimate: int) -> T:
         """A rank cannot start a pass again while the others are in it, so running out of memory ends the run."""
         size = limit.size(samples, estimate)
-        try:
+        fix = f"Set it to {size // 2}" if size > 1 else "Set memory.gradient_checkpointing: true, or add devices"
+        with out_of_memory_as(f"with memory.{limit.key} at {size}. {fix}, and add --resume"):
             result = work(size)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            fix = f"Set it to {size // 2}" if size > 1 else "Set memory.gradient_checkpointing: true, or add devices"
-            raise RunError(f"Out of memory with memory.{limit.key} at {size}. {fix}, and add --resume.") from None
         self._root.reshard()
         return result
 
@@ -133,7 +142,10 @@ class ShardedMicroBatchRunner(MicroBatchRunner):
         return nullcontext()  # FSDP2 takes each gradient as autograd hands it over
 
     def _scored(self, samples: Sequence[Sample], per_pass: int, with_entropy: bool) -> Iterator[ScoredPass]:
-        parts = _whole_passes(samples, per_pass)
+        parts = []  # of whole groups where they fit, since a group that is cut computes its prompt again
+        for groups in packed_groups([sample.sequence for sample in samples], per_pass):
+            packed = [samples[index] for group in groups.values() for index in group]
+            parts += [packed[first : first + per_pass] for first in range(0, len(packed), per_pass)]
         fillers = self._group.largest(len(parts)) - len(parts)
         for part in parts:
             yield self._one_pass(part, with_entropy)
@@ -146,38 +158,10 @@ class ShardedMicroBatchRunner(MicroBatchRunner):
         ordered: list[Sample] = []
 
         def work() -> tuple[Tensor, Tensor]:
-            ((part, scores),) = MicroBatchRunner._scored(self, samples, len(samples), with_entropy)
+            ((part, scores),) = LocalUpdater._scored(self, samples, len(samples), with_entropy)
             ordered.extend(part)
             # Ranks must add up the same gradients, so the tower gets one from a pass without images too.
             tower = tower_weights(self._policy.network.model) if self._trains_tower else ()
             return scores.logprobs + 0 * sum(w.flatten()[0] for w in tower if w.requires_grad), scores.entropy
 
         return ordered, TokenScores(*self._root(work))
-
-
-def _whole_passes(samples: Sequence[Sample], per_pass: int) -> list[list[Sample]]:
-    """Whole groups where they fit, since a group that is cut computes its prompt again."""
-    passes: list[list[Sample]] = []
-    for _, siblings in groupby(samples, key=lambda sample: sample.sequence.prompt):
-        group = list(siblings)
-        if passes and len(passes[-1]) + len(group) <= per_pass:
-            passes[-1] += group
-        else:
-            passes += [group[first : first + per_pass] for first in range(0, len(group), per_pass)]
-    return passes
-
-
-class ShardedUpdater(LocalUpdater):
-    @contextmanager
-    def _as_reference(self) -> Iterator[None]:
-        """FSDP2 holds on to each shard's memory, so the values change places and not the tensors."""
-        self._swap()
-        yield
-        self._swap()
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for name, weight in self._policy.trainable().items():
-            own = weight.clone()
-            weight.copy_(self._reference[name])
-            self._reference[name] = own

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadyrl.backends.distributed.process_group import ProcessGroup
-from steadyrl.backends.distributed.sharding import ShardedMicroBatchRunner, ShardedPolicy, ShardedUpdater
+from steadyrl.backends.distributed.sharding import ShardedPolicy, ShardedUpdater
 from steadyrl.backends.probe import load_policy
 from steadyrl.core.episodes import Prompt
 from steadyrl.core.findings import Finding
@@ -17,7 +17,7 @@ from steadyrl.core.recipe import Constraint, Recipe
 from steadyrl.inference.engine import Request, StepResult
 from steadyrl.inference.grammar import Grammar
 from steadyrl.inference.local import LocalCore
-from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
+from steadyrl.learning.micro_batches import Backward, Logprobs
 from steadyrl.learning.samples import Sample
 from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.info import read_model_info
@@ -51,11 +51,10 @@ class Worker:
             on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory={"gradient_checkpointing": False})
             self.shards = ShardedPolicy(load_policy(on_host, info, notify), recipe, self._group)
             self.policy, sampled = self.shards.policy, self.shards.whole
-            runner = ShardedMicroBatchRunner(self.shards, self._group, recipe, notify)
-            self.updater: LocalUpdater = ShardedUpdater(self.policy, recipe, runner)
+            self.updater: LocalUpdater = ShardedUpdater(self.shards, self._group, recipe, notify)
         else:
             self.policy = sampled = load_policy(recipe.changed(model={"device": str(self._group.device)}), info, notify)
-            self.updater = LocalUpdater(self.policy, recipe, MicroBatchRunner(self.policy, recipe, notify))
+            self.updater = LocalUpdater(self.policy, recipe, notify)
         grammar = Grammar(config.constraint, info, config.stop_ids) if config.constraint else None
         self._core = LocalCore(sampled, recipe, config.stop_ids, grammar, notify)
 
@@ -78,7 +77,7 @@ class Worker:
 
     def logprobs(self, samples: Sequence[Sample], of_reference: bool) -> Logprobs:
         self.release()
-        return _portable(self.updater.logprobs(samples, of_reference))
+        return _portable(self.updater.reference_logprobs(samples) if of_reference else self.updater.logprobs(samples))
 
     def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
         self.release()
@@ -126,10 +125,10 @@ class Worker:
         self._group.broadcast(self.updater.optimizer.state().values())
 
     def save_optimizer_state(self, folder: Path) -> None:
-        self._group.save(self.updater.optimizer.state(), folder)
+        self.updater.optimizer.save(folder, is_sharded=True)
 
     def load_optimizer_state(self, folder: Path) -> None:
-        self._group.load(self.updater.optimizer.state(), folder)
+        self.updater.optimizer.load(folder, is_sharded=True)
 
 
 def _portable(logprobs: Logprobs) -> Logprobs:

@@ -1,1 +1,1 @@
-"""Updates by TRL's GRPOTrainer. Only `options`, `derived_config` and `versions` may be imported without TRL."""
+"""Updates by TRL's GRPOTrainer. Only `options` and `derived_config` may be imported without TRL."""

@@ -42,7 +42,8 @@ def refuse_inexpressible(recipe: Recipe) -> None:
         (sampling.min_p > 0, "sampling.min_p", whole_vocabulary),
         (recipe.batch.group_size < 2, "batch.group_size: 1", "it needs 2 generations or more"),
     ]
-    if problems := [f"TRL cannot express {what}: {why}." for broken, what, why in rules if broken]:
+    problems = [f"TRL cannot express {what}: {why}." for broken, what, why in rules if broken]
+    if problems:
         raise InputError("\n".join([*problems, "Change that, or train without TRL."]))
 
 

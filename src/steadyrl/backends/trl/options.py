@@ -1,24 +1,36 @@
 """Chooses TRL's GRPOConfig for a run, and makes the backend that uses it."""
 
 import copy
+import importlib.metadata
 import os
 import shlex
 from typing import TYPE_CHECKING, Any
 
+from steadyrl.backends.config import BackendConfig
 from steadyrl.backends.trl.derived_config import derive_arguments, refuse_inexpressible
-from steadyrl.backends.trl.versions import require_trl
+from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
 
 if TYPE_CHECKING:
-    from steadyrl.backends.backend import BackendConfig
     from steadyrl.backends.trl.backend import TrlBackend
     from steadyrl.backends.trl.own_config import OwnConfig
     from steadyrl.model.policy import Policy
 
+SUPPORTED_TRL = "1.20"  # the backend overrides private methods, which any other release may change
 OWN_CONFIG_KEY = "trl_config"  # among a run's learning settings, if it has a GRPOConfig of the user's
 _SIZES = ("per_device_train_batch_size", "generation_batch_size", "gradient_accumulation_steps", "num_generations")
+
+
+def require_trl() -> None:
+    install = f"Run `pip install 'trl=={SUPPORTED_TRL}.*'`, or train without TRL."
+    try:
+        version = importlib.metadata.version("trl")
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError(f"TRL is not installed. {install}") from None
+    if version.split(".")[:2] != SUPPORTED_TRL.split("."):
+        raise InputError(f"TRL {version} is not supported; only {SUPPORTED_TRL} is. {install}")
 
 
 class TrlOptions:
@@ -56,7 +68,7 @@ class TrlOptions:
             notify(finding)
         return self._own.learning_settings
 
-    def make_backend(self, backend_config: "BackendConfig", policy: "Policy") -> "TrlBackend":
+    def make_backend(self, backend_config: BackendConfig, policy: "Policy") -> "TrlBackend":
         from transformers.trainer_utils import SaveStrategy
         from trl import GRPOConfig
 

@@ -102,7 +102,8 @@ def _arguments(given: Any) -> tuple[Mapping[str, Any], str]:
     if not isinstance(given, Mapping):
         raise InputError(f"{source} should be a trl.GRPOConfig, or hold its arguments as `key: value` settings.")
     known = [field.name for field in dataclasses.fields(GRPOConfig)]
-    if (unknown := next((str(key) for key in given if key not in known), None)) is not None:
+    unknown = next((str(key) for key in given if key not in known), None)
+    if unknown is not None:
         hint = (
             "Set data.max_prompt_tokens in the recipe."
             if unknown == "max_prompt_length"

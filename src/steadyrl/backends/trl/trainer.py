@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from trl import GRPOConfig, GRPOTrainer
 
 from steadyrl.backends.trl.micro_batches import TrlPass, trl_inputs
+from steadyrl.learning.micro_batches import Backward, Logprobs, LossSums
 from steadyrl.model.policy import Policy
 
 _SCORING_KEYS = (
@@ -61,22 +62,23 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
     def training_step(self, *_: Any, **__: Any) -> Tensor:
         return next(self.micro_steps)
 
-    def learn_from(
-        self, one: TrlPass, update_tokens: int, given: dict[str, list[Tensor]]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def learn_from(self, one: TrlPass, update_tokens: int, given: dict[str, Logprobs]) -> Backward:
         """TRL's own forward and backward pass. `given` holds old and reference log-probs under TRL's names."""
         inputs = self._inputs(one)
-        inputs |= {name: nn.utils.rnn.pad_sequence(rows, batch_first=True) for name, rows in given.items()}
+        for name in filter(given.get, given):
+            inputs[name] = nn.utils.rnn.pad_sequence([given[name][row.key] for row in one.rows], batch_first=True)
         # TRL expects the tokens of a whole generation, and takes an update's share of them.
         tokens = update_tokens * self.args.steps_per_generation / self.args.gradient_accumulation_steps
         inputs["num_items_in_batch"] = torch.tensor(tokens, device=self.args.device)
         self._loss_scale = one.loss_scale
         with self._policy.as_stock():
             loss: Tensor = super().training_step(self.model_wrapped, inputs, None)
-        return loss, self._by_row(one)
+        names = (["kl"], ["clip_ratio/low_mean"], ["clip_ratio/high_mean", "cispo_clip_ratio"])
+        totals = [one.tokens * self._last_metric(alternatives) for alternatives in names]
+        return Backward(LossSums(float(loss), *totals), self._by_row(one))
 
     @torch.no_grad()
-    def logprobs(self, one: TrlPass) -> list[Tensor]:
+    def logprobs(self, one: TrlPass) -> Logprobs:
         inputs = self._inputs(one)
         ids, mask = (torch.cat([inputs[f"prompt_{n}"], inputs[f"completion_{n}"]], dim=1) for n in ("ids", "mask"))
         extras = {key: inputs[key] for key in _SCORING_KEYS if key in inputs}
@@ -84,15 +86,17 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
             self._get_per_token_logps_and_entropies(self.model, ids, mask, inputs["completion_ids"].shape[1], **extras)
         return self._by_row(one)
 
-    def last_metric(self, *names: str) -> float:
+    def _last_metric(self, names: list[str]) -> float:
         """What TRL recorded for the latest pass, under whichever of these names its loss uses."""
-        return next((float(values[-1]) for name in names if (values := self._metrics["train"].get(name))), 0.0)
+        recorded = self._metrics["train"]
+        return next((float(recorded[name][-1]) for name in names if recorded.get(name)), 0.0)
 
     def _inputs(self, one: TrlPass) -> dict[str, Any]:
         return trl_inputs(one, self._policy.network, self._tokenizer.pad_token_id or 0)
 
-    def _by_row(self, one: TrlPass) -> list[Tensor]:
-        return [values[: len(row.turn.sampled_ids)] for row, values in zip(one.rows, self._logprobs, strict=True)]
+    def _by_row(self, one: TrlPass) -> Logprobs:
+        rows = zip(one.rows, self._logprobs, strict=True)
+        return {row.key: values[: len(row.turn.sampled_ids)] for row, values in rows}
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         return inputs

@@ -52,9 +52,9 @@ class VllmEngine:
                 server.admit(recipe)
             self._weights = opened.enter_context(closing(Publisher(self._servers, recipe.vllm.weights_folder)))
             self.close = opened.pop_all().close
-        self._in_hand: Counter[Server] = Counter()
-        self._choosing, self._mending = threading.Lock(), threading.Lock()
-        self._setbacks: list[str] = []
+        self._in_flight: Counter[Server] = Counter()
+        self._choosing, self._restoring = threading.Lock(), threading.Lock()
+        self._retried: list[str] = []
         self._unsent: _Siblings | None = None
         self._free_calls: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # only the latest loop's
 
@@ -65,9 +65,9 @@ class VllmEngine:
     @contextmanager
     def sampling(self) -> Iterator[None]:
         yield
-        setbacks, self._setbacks = self._setbacks, []
-        if setbacks:
-            self._notify(Finding("vllm-retried", "warning", f"{setbacks[0]} Requests made again: {len(setbacks)}."))
+        retried, self._retried = self._retried, []
+        if retried:
+            self._notify(Finding("vllm-retried", "warning", f"{retried[0]} Requests made again: {len(retried)}."))
 
     async def generate(self, request: Request) -> Turn:
         assert self._weights.version, "publish comes first, since a server may hold any weights"
@@ -96,8 +96,8 @@ class VllmEngine:
         failed: Counter[Server] = Counter()
         while True:
             with self._choosing:
-                server = min(self._servers, key=lambda server: (failed[server], self._in_hand[server]))
-                self._in_hand[server] += 1
+                server = min(self._servers, key=lambda server: (failed[server], self._in_flight[server]))
+                self._in_flight[server] += 1
             try:
                 wait_before(failed[server])
                 return self._ask(server, request, replies)
@@ -105,10 +105,10 @@ class VllmEngine:
                 if failed.total() >= self._retries:
                     raise RunError(f"{error} It was tried {self._retries + 1} times (vllm.retries).") from None
                 failed[server] += 1
-                self._setbacks.append(str(error))
+                self._retried.append(str(error))
             finally:
                 with self._choosing:
-                    self._in_hand[server] -= 1
+                    self._in_flight[server] -= 1
 
     def _ask(self, server: Server, request: Request, replies: int) -> tuple[Turn, ...]:
         weights, settings = self._weights, request.sampling
@@ -119,7 +119,7 @@ class VllmEngine:
             reply = server.ask_once("/inference/v1/generate", body)
         except Refused as error:
             if error.status == 404 and weights.is_adapter:
-                self._mend(server)
+                self._restore_weights(server)
             raise
         try:
             return self._read(server, request, body, reply)
@@ -131,15 +131,15 @@ class VllmEngine:
         if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
             raise Unavailable(f"vLLM at {server.url} gave up on a request.")
         if {span["version"] for choice in choices for span in choice["weight_versions"]} != {self._weights.version}:
-            self._mend(server)
+            self._restore_weights(server)
         try:
             return self._messages.turns(request, body["sampling_params"], reply)
         except RunError as error:
             raise type(error)(f"vLLM at {server.url}: {error}") from None
 
-    def _mend(self, server: Server) -> None:
+    def _restore_weights(self, server: Server) -> None:
         """After an answer from other weights, which is thrown away. A server that has restarted gets ours again."""
-        with self._mending:
+        with self._restoring:
             held = server.ask("/weight_info")["weight_version"]
             if held != self._weights.version:
                 if held.startswith(OURS):

@@ -111,5 +111,6 @@ class Messages:
 
 def _data_url(image: ImageRef) -> str:
     """As the learner sees it: upright, in RGB, and without loss."""
-    image.open().save(encoded := io.BytesIO(), "PNG", compress_level=1)
+    encoded = io.BytesIO()
+    image.open().save(encoded, "PNG", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"

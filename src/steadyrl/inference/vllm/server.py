@@ -13,7 +13,7 @@ from steadyrl.core.vllm import Vllm
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 1.0, 30.0
 CONNECT_SECONDS = 10.0
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Refused(RunError):
@@ -63,9 +63,8 @@ class Server:
             said = excerpt(self._without_key(reply.text), 400)
             message = f"vLLM at {self.url} answered {route} with {reply.status_code}: {said}"
             message += " Set VLLM_API_KEY to its key." * (reply.status_code == 401)
-            raise (
-                Unavailable(message) if reply.status_code in _PASSING_STATUSES else Refused(message, reply.status_code)
-            )
+            status = reply.status_code
+            raise Unavailable(message) if status in _RETRIED_STATUSES else Refused(message, status)
         try:
             return reply.json()
         except ValueError:

@@ -61,7 +61,8 @@ class Publisher:
                 server.ask_once("/resume", {})
             raise
         server.ask("/resume", {})
-        if (held := server.ask("/weight_info")["weight_version"]) != self.version:
+        held = server.ask("/weight_info")["weight_version"]
+        if held != self.version:
             raise RunError(f"vLLM at {server.url} holds {held!r}, not {self.version}. Give each run its own servers.")
 
     def _load(self, server: Server) -> None:
@@ -84,11 +85,12 @@ class Publisher:
 
     def _write(self, policy: Policy) -> int:
         """Returns a number that changes with the weights as bfloat16 has them."""
+        folder = self._folder / self.version
         dtype = None if self.is_adapter else policy.network.compute_dtype
         weights = {name: weight.detach().to(dtype=dtype).cpu() for name, weight in policy.trainable().items()}
         try:
             with policy.with_weights(weights):
-                save_weights(policy, folder := self._folder / self.version)
+                save_weights(policy, folder)
             for path in (folder, *folder.rglob("*")):  # safetensors writes for its owner alone; the parent guards these
                 path.chmod(0o755 if path.is_dir() else 0o644)
         except (OSError, SafetensorError) as error:

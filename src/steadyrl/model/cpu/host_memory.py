@@ -27,14 +27,16 @@ def keep_freed_memory() -> None:
     This holds for the rest of the process, and is left out if the user has tuned the allocator.
     """
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
-    if (libc := _glibc()) and not is_tuned:
+    libc = _glibc()
+    if libc and not is_tuned:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_freed_memory() -> None:
     """glibc keeps what other threads allocated in their own arenas, where this thread never reuses it."""
-    if libc := _glibc():
+    libc = _glibc()
+    if libc:
         libc.malloc_trim(0)
 
 

@@ -7,9 +7,11 @@ import cloudpickle
 
 from steadyrl.core.agent import EnvSpec
 from steadyrl.core.concurrency import Background, on_new_thread
+from steadyrl.core.episodes import Task
 from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.recipe import FROM_PYTHON
 from steadyrl.core.text import without_secrets
+from steadyrl.tasks.agents.episode_state import EpisodeState, choose_style
 from steadyrl.tasks.agents.lookup import Code, EnvSource
 from steadyrl.tasks.agents.threaded import Threaded
 from steadyrl.tasks.agents.worker import CheckedObservation, EnvRequest, EnvTraits, ResetRequest
@@ -46,7 +48,10 @@ class EnvPool:
         except BaseException:
             self.close()
             raise
-        self.traits: EnvTraits = traits
+        self.traits, self.style = traits, choose_style(spec, traits)
+
+    def new_episode(self, task: Task, seed: int) -> EpisodeState:
+        return EpisodeState(task, self._spec, self.style, seed)
 
     async def call(self, slot: int, request: EnvRequest) -> CheckedObservation | WorkerFailure:
         """Asks the worker of that number. A reset starts it, if it is not running."""
