@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: quickstart test lint bench wheel-check constraints
+.PHONY: quickstart test test-slow gpu-check lint bench wheel-check constraints
 
 quickstart: .venv/installed
 	$(BIN)/steadyrl train examples/quickstart.yaml $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
+
+# A GPU machine often has torch and no network. There, unless .venv exists, this uses PYTHON as it is.
+gpu-check:
+	@if [ ! -e .venv ] && $(PYTHON) -c 'import torch' 2> /dev/null; then python=$(PYTHON); \
+	else $(MAKE) --silent .venv/installed-dev && python=$(BIN)/python; fi && \
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $$python -m benchmarks.gpu_check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

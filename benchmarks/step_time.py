@@ -113,7 +113,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--size", choices=sizes.SIZES, help="random weights of this size, with --model's tokenizer")
+    parser.add_argument("--size", choices=sizes.SIZES, help="random weights of this size, in place of --model")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, and else bfloat16")
@@ -128,7 +128,7 @@ def main() -> int:
     print(f"{dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")))
     with tempfile.TemporaryDirectory() as folder:
-        text_model = sizes.write_model(options.size, options.model, Path(folder)) if options.size else options.model
+        text_model = sizes.write_model(options.size, Path(folder)) if options.size else options.model
         finished = []
         for workload in options.workloads or WORKLOADS[: 2 if options.size else None]:
             model = options.vision_model if workload == "vision" else text_model

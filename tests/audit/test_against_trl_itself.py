@@ -54,6 +54,7 @@ def test_a_config_is_refused_exactly_when_grpoconfig_refuses_it(config, devices)
 
 @settings(max_examples=20)
 @given(st.fixed_dictionaries(SIZES, optional=OPTIONAL).filter(lambda config: checked(config, 1).ok), st.integers(1, 9))
+@pytest.mark.slow
 def test_the_counts_are_those_of_a_real_epoch(config, rows):
     ours, generations = checked(config, 1, rows), []
     trainer = trl.GRPOTrainer(

@@ -1,15 +1,18 @@
 """Converted recipes: the same plan, the same loss, and an account of every setting."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import jinja2
 import pytest
+import yaml
 
 import steadyrl
 from steadyrl.core.errors import InputError
+from steadyrl.core.plan import make_plan
 from steadyrl.core.recipe_file import load_recipe
-from tests.audit.test_cases import CASES, check
+from tests.audit.test_cases import CASES
 from tests.support.tiny import DEVICE, Recorder, model_folder
 
 EASYR1 = """
@@ -38,16 +41,19 @@ WHOLE_UPDATES = [case for case in CASES if case["expect"].get("updates_per_step"
 
 @pytest.mark.parametrize("case", WHOLE_UPDATES, ids=lambda case: case["id"])
 def test_the_recipe_has_the_configs_plan(case):
-    theirs = check(case).plan
+    """The expected figures were measured on TRL, or read from each framework's source."""
+    Path("config.yaml").write_text(yaml.safe_dump(case["config"]))
     options = {key: case.get(key) for key in ("framework", "framework_version", "devices")}
     converted = steadyrl.convert("config.yaml", **options)
     Path("recipe.yaml").write_text(converted.text)
     if "group-of-one" in case["id"]:
         assert any("batch.group_size is 1" in line for line in converted.to_do)
         return
-    ours = steadyrl.check("recipe.yaml").plan
-    for key in ("prompts_per_step", "rollouts_per_step", "updates_per_step", "clip_low", "clip_high", "averaging"):
-        assert ours[key] == theirs[key]
+    recipe = load_recipe(Path("recipe.yaml"))
+    ours = asdict(make_plan(recipe, tasks=10**6)) | {"averaging": recipe.algorithm.averaging}
+    compared = {"prompts_per_step", "rollouts_per_step", "updates_per_step", "clip_low", "clip_high", "averaging"}
+    expected = {key: value for key, value in case["expect"].items() if key in compared}
+    assert len(expected) >= 3 and {key: ours[key] for key in expected} == expected
 
 
 def test_an_easyr1_config_converts_and_trains_with_its_own_template_and_reward():

@@ -1,14 +1,17 @@
 """`check`'s memory estimate. benchmarks/step_time.py sets it beside measured peaks."""
 
+import functools
 import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 
 import steadyrl
+from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.shape import Weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,6 +42,42 @@ def warnings(result):
     return [finding for finding in result.findings if finding.rule == "memory"]
 
 
+@functools.cache
+def counted_bytes(config, lora_rank, tokens):
+    """By torch, on the meta device: weights with their gradients and optimiser state, and one row's activations."""
+    kind = transformers.AutoModelForImageTextToText if config == "vision" else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = kind.from_config(CONFIGS[config], dtype=torch.bfloat16)
+        layers = getattr(model.model, "language_model", model.model)
+        getattr(model.model, "visual", torch.nn.Identity()).requires_grad_(False)
+        if lora_rank:
+            peft.inject_adapter_in_model(peft.LoraConfig(r=lora_rank, target_modules="all-linear"), model)
+        saved = {}
+
+        def keep(tensor):
+            is_a_weight = (tensor if tensor._base is None else tensor._base) in weights
+            if not is_a_weight and tensor.shape[-2:] != (tokens, tokens):  # a fused kernel keeps no attention matrix
+                saved[id(tensor)] = tensor
+
+        weights, layer = set(model.parameters()), layers.layers[0]
+        inputs = torch.empty(1, tokens, SEVEN_B["hidden_size"], dtype=torch.bfloat16, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+            layer.mlp(layer.post_attention_layernorm(inputs))
+    held = sum(weight.numel() * (16 if weight.requires_grad else 2) for weight in weights)
+    return held, sum(tensor.nbytes for tensor in saved.values()), inputs.nbytes
+
+
+def least_gb(*overrides, example="dapo-7b", config="text"):
+    """What learning cannot do without, whatever `check` believes. Of a layer's activations it counts the MLP's."""
+    recipe = load_recipe(EXAMPLES / f"{example}.yaml", overrides)
+    memory, layers = recipe.memory, SEVEN_B["num_hidden_layers"]
+    rank = recipe.model.lora and recipe.model.lora.rank
+    held, of_a_layer, of_an_input = counted_bytes(config, rank, recipe.sampling.max_new_tokens)
+    row = of_a_layer + layers * of_an_input if memory.gradient_checkpointing else layers * of_a_layer
+    rows = 1 if memory.update_micro_batch == "auto" else memory.update_micro_batch
+    return (held / (recipe.run.devices if memory.shard else 1) + rows * row) / 1e9
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_weights_are_counted_as_transformers_makes_them(name):
     kind = transformers.AutoModelForImageTextToText if "vision" in name else transformers.AutoModelForCausalLM
@@ -50,7 +89,7 @@ def test_weights_are_counted_as_transformers_makes_them(name):
 def test_a_trained_weight_takes_sixteen_bytes_which_sharding_divides():
     for overrides, shards in [(["memory.shard=false"], 1), ([], 8)]:
         found = parts(checked(*overrides, "vllm=http://127.0.0.1:1"))
-        held = found["weights"] + found["gradients"] + found["Adam's moments"]
+        held = found["weights"] + found["gradients"] + found["optimiser state"]
         assert held == pytest.approx(16 * 7.616 / shards, abs=0.2)
 
 
@@ -58,17 +97,19 @@ def test_a_trained_weight_takes_sixteen_bytes_which_sharding_divides():
 def test_the_7b_examples_are_valid_and_fit(example, config):
     result = checked(example=example, config=config)
     assert [finding.message for finding in result.findings if finding.severity != "note"] == []
-    assert 30 < result.plan["memory_gb"] < 72
+    assert least_gb(example=example, config=config) < result.plan["memory_gb"] < 80
 
 
 @pytest.mark.parametrize("gb", [24, 40, 80, 141])
 @pytest.mark.parametrize("overrides", [["run.devices=1"], ["memory.update_micro_batch=64", "memory.shard=false"]])
-def test_each_piece_of_advice_makes_it_fit(gb, overrides):
+def test_a_warning_is_true_and_each_piece_of_its_advice_leaves_room(gb, overrides):
     overrides = [*overrides, "memory.gradient_checkpointing=false"]
     (warning,) = warnings(checked(*overrides, device_memory=gb))
+    assert least_gb(*overrides) > 0.9 * gb
     for way in warning.fix.split(" Or "):
         advised = re.findall(r"\w+\.\w+=\w+", way)
-        assert advised and not warnings(checked(*overrides, *advised, device_memory=gb))
+        assert advised and least_gb(*overrides, *advised) < 0.9 * gb
+        assert not warnings(checked(*overrides, *advised, device_memory=gb)), "or following it would never end"
 
 
 def test_the_config_is_found_beside_the_model_or_in_the_hubs_cache_and_is_otherwise_unknown(monkeypatch, tmp_path):

@@ -48,6 +48,7 @@ def test_data_stays_text_on_the_terminal(steadyrl, project):
     assert code == 0 and r"[/bold] \x1b[2J :smile:" in out
 
 
+@pytest.mark.slow
 def test_a_run_outlives_an_ascii_locale_and_the_reader_of_its_output(project):
     (project.parent / "tasks.jsonl").write_text(json.dumps({"prompt": "café"}))
     command = [sys.executable, "-m", "steadyrl", "train", project]
@@ -57,6 +58,7 @@ def test_a_run_outlives_an_ascii_locale_and_the_reader_of_its_output(project):
     assert process.returncode == 0 and (project.parent / "run/final").exists()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_display(project):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "steadyrl", "train", project]

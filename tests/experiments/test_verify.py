@@ -85,6 +85,22 @@ def test_it_catches_a_sampler_at_another_temperature(project, monkeypatch):
     assert failed(project) == {"sampler-learner-logprobs"}
 
 
+@pytest.mark.parametrize("overrides", [[], ["model.lora.rank=2"]])
+def test_a_fault_that_bfloat16_hides_is_caught_in_float32(project, monkeypatch, overrides):
+    draw, losses = TokenSampler.draw, micro_batches.token_losses
+    monkeypatch.setattr(TokenSampler, "draw", lambda self, logits, rows: draw(self, logits / 0.98, rows))
+    monkeypatch.setattr(micro_batches, "token_losses", lambda *a: replace(losses(*a), loss=losses(*a).loss * 1.02))
+    found = failed(project, "model.dtype=bfloat16", *overrides)
+    assert found == {"sampler-learner-logprobs-float32", "fast-path-gradient-float32"}
+
+
+def test_a_base_that_does_not_fit_in_float32_is_said_to_be_checked_coarsely(project, monkeypatch, capsys):
+    monkeypatch.setattr("steadyrl.experiments.verify.device_bytes", lambda device: 1000)
+    verification = steadyrl.verify(project, ["model.dtype=bfloat16", "model.lora.rank=2"])
+    assert verification.ok and not any("float32" in check.name for check in verification.checks)
+    assert "does not fit in float32" in capsys.readouterr().err
+
+
 def test_it_catches_a_prompt_that_is_computed_again(project, monkeypatch):
     passes = Policy.passes
 

@@ -191,9 +191,9 @@ def products_ignore_their_neighbours():
     """True of oneDNN's packed products on the CPUs that we have tried, but not promised by it."""
     if not onednn_linear.available():
         return False
-    weight, inputs = torch.ops.mkldnn._reorder_linear_weight(torch.randn(512, 256), 16), torch.randn(200, 256)
+    weight, inputs = torch.ops.mkldnn._reorder_linear_weight(torch.randn(64, 4096), 16), torch.randn(200, 4096)
     whole = onednn_linear.product(inputs, weight)
-    return all(torch.equal(onednn_linear.product(inputs[:rows], weight), whole[:rows]) for rows in range(1, 200))
+    return all(torch.equal(onednn_linear.product(inputs[:rows], weight), whole[:rows]) for rows in range(2, 200))
 
 
 @pytest.mark.skipif(not products_ignore_their_neighbours(), reason="this CPU's products round by the number of rows")

@@ -77,6 +77,7 @@ def test_the_next_step_is_sampled_while_this_one_learns(serve):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.slow
 def test_sharded_ranks_feed_the_servers(serve, lora):
     url, model = serve().url, {"name": model_folder(), "lora": lora, "device": "cpu"}
     train("alone", vllm=url, model=model)
@@ -87,6 +88,7 @@ def test_sharded_ranks_feed_the_servers(serve, lora):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 @pytest.mark.parametrize("fault", ["busy", "dropped", "aborted", "restarted", "slow"])
+@pytest.mark.slow
 def test_a_passing_fault_changes_nothing(serve, fault, lora):
     server, recorder, model = serve(), Recorder(), {"lora": lora}
     train("calm", vllm=serve().url, model=model)

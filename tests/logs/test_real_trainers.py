@@ -115,6 +115,7 @@ def test_the_baseline_names_settings_versions_and_commits(project):
     assert read_lines("bad/metrics.jsonl")[0]["reward"] == read_runs(Path("bad"))[0].series["reward"].values[0]
 
 
+@pytest.mark.slow
 def test_trls_console_state_and_event_files_agree():
     script = f"""
 from datasets import Dataset

@@ -152,6 +152,7 @@ def test_an_image_is_encoded_once_for_its_group_and_only_once_if_the_tower_is_fr
 
 @pytest.mark.parametrize("model", [{}, {"lora": True}, {"vision": {"train": True}}], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_run_trains_the_right_weights_resumes_and_can_be_evaluated(family, model):
     whole = train_vision(family, "whole", model, algorithm={"kl_coef": 0.1})
     assert max(line["logprob_gap"] for line in metrics("whole")) < 1e-4

@@ -63,6 +63,7 @@ def test_workers_and_memory_settings_do_not_change_what_is_learned():
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="runs repeat bit for bit only on a CPU")
+@pytest.mark.slow
 def test_a_named_environment_resumes_bit_for_bit_and_an_edit_to_it_is_noticed():
     source = "import random\nfrom steadyrl import Observation\nclass Dice:\n"
     source += "    def reset(self, task, seed): return str(random.random())[:5]\n"

@@ -46,6 +46,7 @@ def wait_for_steps(command, folder, steps):
 
 
 @pytest.mark.parametrize(("model", "stride"), [([], 4), (["model.lora.rank=2"], 23)])
+@pytest.mark.slow
 def test_a_run_killed_at_any_file_operation_resumes_bit_for_bit(project, tmp_path, model, stride):
     arguments = [*STATEFUL, *model]
     steadyrl.train(project, [*arguments, "run.output=unbroken"], quiet=True)
@@ -64,6 +65,7 @@ def test_a_run_killed_at_any_file_operation_resumes_bit_for_bit(project, tmp_pat
     assert kills * stride > 100 and mid_save * stride > 30
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_from_outside_resumes_bit_for_bit(project):
     arguments, draw = [*STATEFUL, "run.steps=24", "rewards.0.isolate=true"], random.Random(0)
     steadyrl.train(project, [*arguments, "run.output=unbroken"], quiet=True)

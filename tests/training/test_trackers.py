@@ -30,6 +30,7 @@ def test_tensorboard():
     assert [(event.step, event.value) for event in events.Scalars("eval/reward")] == held_out
 
 
+@pytest.mark.slow
 def test_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")

@@ -222,6 +222,7 @@ def test_callbacks_hear_each_event_in_order():
     assert events == ["rollouts 1: 2 x 4", "step 1", "rollouts 2: 2 x 4", "step 2", "checkpoint 2", "end 2"]
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_over_500_steps(request):
     logging.disable(logging.INFO)  # pytest keeps every log record
     request.addfinalizer(lambda: logging.disable(logging.NOTSET))

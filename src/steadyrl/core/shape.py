@@ -90,10 +90,10 @@ class Weights:
         is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
         tower = 0
         if isinstance(vision, Mapping):
-            eyes = Shape.read(({"num_hidden_layers": vision.get("depth", 12), "hidden_size": 1152} | {**vision}).get)
+            encoder = Shape.read(({"num_hidden_layers": vision.get("depth", 12), "hidden_size": 1152} | {**vision}).get)
             matrices = 3 if vision.get("hidden_act") == "silu" else 2
-            tower = eyes.layers * eyes.width * (4 * eyes.width + matrices * eyes.mlp_width)
-            tower += 16 * eyes.width * shape.width  # about the size of the projection
+            tower = encoder.layers * encoder.width * (4 * encoder.width + matrices * encoder.mlp_width)
+            tower += 16 * encoder.width * shape.width  # about the size of the projection
         return cls(shape.layers * (attention + mlp), shape.vocabulary * shape.width * (1 if is_tied else 2), tower)
 
     @property

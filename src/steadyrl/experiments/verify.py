@@ -1,5 +1,6 @@
 """Checks the promises on a user's own model and data, against the model as stock transformers runs it."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,11 +17,14 @@ from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import make_plan
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Check, Verification
+from steadyrl.core.shape import Weights
 from steadyrl.core.text import counted
 from steadyrl.experiments.stock import stock_backward, stock_logprobs
 from steadyrl.learning.learner import sampler_gaps
 from steadyrl.learning.micro_batches import Logprobs, MicroBatchRunner
 from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
+from steadyrl.model.loading import choose_device, choose_dtype
+from steadyrl.model.memory import device_bytes
 from steadyrl.model.merged_sequence import merge_turns
 from steadyrl.model.policy import Policy
 from steadyrl.tasks.order import Cursor
@@ -33,8 +37,10 @@ MAX_NEW_TOKENS_OF_AN_AGENT = 48  # enough for an action, without which no episod
 MAX_PROMPTS = 4
 COMPARED_GROUPS, COMPARED_PER_GROUP = 2, 3
 COMPARED_TURNS = 2
+FLOAT32_SHARE_OF_MEMORY = 0.8
 
 # Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
+# bfloat16's own rounding reaches 0.25 nats and 9% in a real model, so there the checks are repeated in float32.
 TOLERANCES = {torch.float64: (1e-5, 1e-5), torch.float32: (2e-3, 1e-3), torch.bfloat16: (0.5, 0.15)}
 
 Comparison = Callable[[Setup, Policy], list[Check]]
@@ -48,6 +54,23 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
             notify(finding)
 
     setup = replace(_cut_down(setup), notify=notify_unless_expected)
+    checks, device = _checks(setup, against), choose_device(setup.recipe.model)
+    if choose_dtype(setup.recipe.model, device) != torch.bfloat16:
+        return Verification(tuple(checks))
+    # Weights that are trained are in float32 as it is. An adapter's frozen base would double in size.
+    float32_bytes = 4 * Weights.count(setup.info.config.to_dict()).total
+    if setup.recipe.model.uses_adapter and float32_bytes > FLOAT32_SHARE_OF_MEMORY * device_bytes(device):
+        message = "The model does not fit in float32, so a fault as small as bfloat16's rounding would go unseen."
+        notify(Finding("coarse-checks", "warning", message, "Also verify a smaller model of the same family."))
+        return Verification(tuple(checks))
+    gc.collect()
+    in_float32 = replace(setup, recipe=setup.recipe.changed(model={"dtype": "float32"}), vllm=None)
+    repeated = [replace(check, name=f"{check.name}-float32") for check in _checks(in_float32, against)]
+    return Verification((*checks, *(check for check in repeated if check.tolerance)))
+
+
+def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
+    notify = setup.notify
     policy = load_policy(setup.recipe, setup.info, notify)
     backend = LocalBackend(setup, policy)
     batch = RolloutSource(setup, backend).next(0, Cursor())
@@ -55,14 +78,14 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
     compared = [episode.turns[:COMPARED_TURNS] for episode in episodes if episode.turns]
     if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
         raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
-    checks = list(_compare(policy, setup.recipe, compared, notify))
+    checks = list(_compare(policy, setup, compared))
     if policy.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, compared, notify))
     checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
     if against is not None:
         del backend  # its optimiser's memory is needed
         checks += against(setup, policy)
-    return Verification(tuple(checks))
+    return checks
 
 
 def _cut_down(setup: Setup) -> Setup:
@@ -108,12 +131,13 @@ def _samples(episodes: Sequence[Sequence[Turn]], recipe: Recipe, uneven: bool) -
     return make_update(rollouts, recipe.algorithm, recipe.sampling.max_new_tokens).samples
 
 
-def _compare(policy: Policy, recipe: Recipe, episodes: Sequence[Sequence[Turn]], notify: Notify) -> Iterator[Check]:
+def _compare(policy: Policy, setup: Setup, episodes: Sequence[Sequence[Turn]]) -> Iterator[Check]:
+    recipe, notify = setup.recipe, setup.notify
     logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
     sampled = _samples(episodes, recipe, uneven=False)
     whole, *split = (_runner(policy, recipe, size, notify) for size in (len(sampled), 1, 2))
     gap = float(sampler_gaps(sampled, whole.logprobs(sampled)).max())
-    sampler_tolerance = TOLERANCES[torch.bfloat16][0] if recipe.vllm else logprob_tolerance  # vLLM has its own dtype
+    sampler_tolerance = TOLERANCES[torch.bfloat16][0] if setup.vllm else logprob_tolerance  # vLLM has its own dtype
     yield make_check("sampler-learner-logprobs", gap, sampler_tolerance, "largest gap")
 
     samples = _samples(episodes, recipe, uneven=True)

@@ -81,7 +81,7 @@ class Estimator:
         network = policy.network
         self._shape, self._value_bytes = Shape.read(partial(_setting, network.config)), network.compute_dtype.itemsize
         self._kind, self._shares_prefix = network.device_kind, policy.shares_prefix
-        self._spare_bytes = max(0, _total_bytes(network.device) - network.held_bytes) // 2
+        self._spare_bytes = max(0, device_bytes(network.device) - network.held_bytes) // 2
 
     def sequences_per_pass(self, sequences: Sequence[MergedSequence], keeps_activations: bool) -> int:
         if not sequences:
@@ -106,7 +106,7 @@ def _setting(config: object, name: str) -> object:
     return None
 
 
-def _total_bytes(device: torch.device) -> int:
+def device_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return torch.mps.recommended_max_memory() if device.type == "mps" else host_bytes()

@@ -30,7 +30,7 @@ class Network:
         self.layers: nn.Module = language_model(model) if tower else model.base_model
         if self.layers is model:  # some text models keep the prefix of their multimodal parent
             self.layers = getattr(model, "model", model)
-        # A trained weight also has a gradient, two tensors of optimiser state and perhaps a reference or a bfloat16 copy.
+        # A trained weight also has a gradient, optimiser state of twice its size, and perhaps a copy.
         self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
         self._logit_scale: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)

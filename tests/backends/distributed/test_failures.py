@@ -55,6 +55,7 @@ def saved(run):
         (1, "backward", signal.SIGSTOP, True, "has stopped answering", 2),
     ],
 )
+@pytest.mark.slow
 def test_the_job_ends_with_the_cause_and_resumes(project, rank, method, fault, shard, said, saved_step):
     job = Job(3, "train", project, *SETTINGS, f"memory.shard={shard}", first=sabotage(rank, method, fault))
     survivors = [one for number, one in enumerate(job.ranks) if number != rank or callable(fault)]
@@ -74,6 +75,7 @@ def test_the_job_ends_with_the_cause_and_resumes(project, rank, method, fault, s
 @pytest.mark.parametrize(
     ("rank", "method", "saved_step"), [(0, "sample", 2), (1, "sample", 2), (0, "backward", 3), (1, "backward", 3)]
 )
+@pytest.mark.slow
 def test_a_signal_to_any_rank_saves_and_stops_them_all(project, rank, method, saved_step):
     first = sabotage(rank, method, signal.SIGTERM, call=3)
     job = Job(2, "train", project, *SETTINGS, "run.save_every=0", "memory.shard=true", first=first)

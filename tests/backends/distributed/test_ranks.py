@@ -89,6 +89,7 @@ def assert_same_run(one, other):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_the_single_processes_run(case):
     size, make = CASES[case]
     sections = make()
@@ -100,6 +101,7 @@ def test_any_number_of_ranks_gives_the_single_processes_run(case):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.slow
 def test_a_run_resumes_on_other_numbers_of_ranks(lora):
     sections = {"model": {"name": model_folder(), "lora": lora}, "algorithm": {"kl_coef": 0.1}}
     run("alone", sections, steps=5)
@@ -147,12 +149,17 @@ def test_a_rank_holds_only_its_shard_and_gathers_once_to_sample():
 
 
 def test_bfloat16_shards_learn_what_one_process_does_up_to_its_rounding():
-    sections = {"model": {"name": model_folder(), "dtype": "bfloat16", "device": "cpu"}, "run": {"steps": 1}}
-    sections |= {"sampling": {"max_new_tokens": 1}, "batch": {"group_size": 16}}
+    """With an epsilon far above the gradient, an update is a multiple of the gradient."""
+    sections = {"sampling": {"max_new_tokens": 1}, "batch": {"group_size": 16}, "run": {"steps": 1}}
+    sections["optimizer"] = {"lr": 10.0, "eps": 1e3, "max_grad_norm": None}
+    train("exact", model={"dtype": "float32", "device": "cpu"}, **sections)
+    sections["model"] = {"name": model_folder(), "dtype": "bfloat16", "device": "cpu"}
     train("alone", **sections)
     on_ranks(2, lambda: train("sharded", memory={"shard": True}, **sections))
-    assert metrics("sharded")[0]["grad_norm"] == pytest.approx(metrics("alone")[0]["grad_norm"], rel=0.15)
-    assert 0 < largest_difference("sharded/final", model_folder()) < 1.1e-3, "the weights stay in float32"
+    rounding, update = (largest_difference(other, "exact/final") for other in ("alone/final", model_folder()))
+    assert 0 < rounding < 0.02 * update
+    assert largest_difference("sharded/final", "exact/final") < 2 * rounding
+    assert metrics("sharded")[0]["grad_norm"] == pytest.approx(metrics("exact")[0]["grad_norm"], rel=0.02)
 
 
 def test_devices_starts_the_ranks_from_python_and_leaves_nothing_behind():
@@ -161,8 +168,8 @@ def test_devices_starts_the_ranks_from_python_and_leaves_nothing_behind():
     seen, before, children = [], dict(os.environ), psutil.Process().children()
     rewards = [lambda completion_ids, **_: seen.append(None) or varied(completion_ids)]
     run("alone", {})
-    run("team", {"rewards": rewards}, overrides=["run.devices=2", "rewards.0.name=varied"])
-    assert_same_run("alone", "team")
+    run("ranks", {"rewards": rewards}, overrides=["run.devices=2", "rewards.0.name=varied"])
+    assert_same_run("alone", "ranks")
     assert len(seen) == 3, "rewards run in the caller's process"
     assert (dict(os.environ), psutil.Process().children()) == (before, children)
 

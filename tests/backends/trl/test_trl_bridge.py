@@ -73,6 +73,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_both_trainers_reach_the_same_weights_and_metrics(case):
     ours = train("ours", optimizer=OPTIMIZER, **CASES[case]())
     theirs = train("theirs", ["run.trainer=trl"], optimizer=OPTIMIZER, **CASES[case]())

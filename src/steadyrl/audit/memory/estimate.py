@@ -49,7 +49,7 @@ class _Run:
         self._gradient_bytes = trained * master_bytes // self._shards
         self.held = {
             "weights": weight_bytes // self._shards,
-            "Adam's moments": 2 * self._gradient_bytes,
+            "optimiser state": 2 * self._gradient_bytes,
             "KL reference": self._gradient_bytes if recipe.algorithm.kl_coef else 0,
         }
         self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total

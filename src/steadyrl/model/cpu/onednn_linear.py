@@ -40,7 +40,8 @@ def unpacked(model: nn.Module, compute_dtype: torch.dtype) -> AbstractContextMan
 def packed(model: nn.Module, compute_dtype: torch.dtype, batch_invariant: bool) -> AbstractContextManager[None]:
     """A product of few rows would repack the whole weight each time, so it is packed once. It must not change.
 
-    A packed weight also adds in one order for any number of rows, so `batch_invariant` packs even the smallest.
+    A packed weight also adds in one order for any number of rows above one, so
+    `batch_invariant` packs even the smallest.
     """
     layers = set(linear_layers(model, compute_dtype, any_size=batch_invariant))
     families: list[list[Any]] = [
@@ -48,9 +49,11 @@ def packed(model: nn.Module, compute_dtype: torch.dtype, batch_invariant: bool) 
         for parent in (model.modules() if layers else ())
         for names in _SIBLINGS
     ]
-    forwards: dict[nn.Linear, Callable[[Tensor], Tensor]] = {layer: _Packed(layer).first for layer in layers}
+    forwards: dict[nn.Linear, Callable[[Tensor], Tensor]] = {
+        layer: _Packed([layer], batch_invariant).first for layer in layers
+    }
     for first, *others in filter(layers.issuperset, families):
-        joined = _Packed(first, *others)
+        joined = _Packed([first, *others], batch_invariant)
         forwards |= {first: joined.first} | {layer: partial(joined.later, layer) for layer in others}
     return replaced_forwards(forwards)
 
@@ -111,7 +114,8 @@ class _Linear(torch.autograd.Function):
 class _Packed:
     """Layers that read one input, as one product. The first computes it, and the others collect their parts."""
 
-    def __init__(self, *layers: nn.Linear) -> None:
+    def __init__(self, layers: list[nn.Linear], batch_invariant: bool) -> None:
+        self._batch_invariant = batch_invariant
         self._layers, self._widths = layers, [layer.out_features for layer in layers]
         self._packed: tuple[Tensor, Tensor | None] | None = None
         self._inputs: Tensor | None = None
@@ -122,7 +126,10 @@ class _Packed:
         if not inputs.numel():
             return _general(first, inputs)
         self._packed = self._packed or self._pack()
-        outputs = product(inputs, *self._packed)
+        if self._batch_invariant and inputs.numel() == inputs.shape[-1]:  # one row alone would take another kernel
+            outputs = product(torch.cat([inputs, inputs]), *self._packed)[:1]
+        else:
+            outputs = product(inputs, *self._packed)
         if others:
             outputs, *parts = outputs.split_with_sizes(self._widths, dim=-1)
             self._inputs, self._parts = inputs, dict(zip(others, parts, strict=True))

@@ -1,4 +1,4 @@
-"""What only a GPU can show. With STEADYRL_TEST_DEVICE=cuda the rest of the suite runs on it too."""
+"""What a GPU can change. `make gpu-check` runs these there, and those that need no CUDA also run on a CPU."""
 
 import gc
 import itertools
@@ -8,22 +8,25 @@ import torch
 
 import steadyrl
 from steadyrl.core.episodes import Prompt
+from tests.released.record import Counting
 from tests.support.engines import generate, group, local_engine
 from tests.support.runs import largest_difference, metrics, read_lines
-from tests.support.tiny import SHARED_FAMILIES, Recorder, make_policy, make_recipe, model_folder, train
+from tests.support.tiny import DEVICE, SHARED_FAMILIES, Recorder, make_policy, make_recipe, model_folder, train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.slow
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs STEADYRL_TEST_DEVICE=cuda")
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_verify_passes_with_the_fused_kernels(project, family, dtype):
-    overrides = [f"model.name={model_folder(family)}", f"model.dtype={dtype}", "model.device=cuda"]
+    overrides = [f"model.name={model_folder(family)}", f"model.dtype={dtype}"]
     verification = steadyrl.verify(project, overrides, quiet=True)
     assert [check for check in verification.checks if not check.ok] == []
     assert "prompt-computed-once" in [check.name for check in verification.checks], "the shared path was taken"
 
 
+@needs_cuda
 @pytest.mark.parametrize("fault", [None, "waits for the device", "reads the host"])
 def test_decoding_is_replayed_as_a_graph_unless_the_trial_fails(fault, monkeypatch):
     replays, replay, calls = [], torch.cuda.CUDAGraph.replay, itertools.count(1)
@@ -41,17 +44,25 @@ def test_decoding_is_replayed_as_a_graph_unless_the_trial_fails(fault, monkeypat
 
 
 def test_a_gpu_samples_the_tokens_that_a_cpu_does_and_resumes_its_run():
-    for device in ("cpu", "cuda"):
-        train(device, model={"device": device}, run={"steps": 1})
-    cpu, cuda = (
-        [line["completion"] for line in read_lines(f"{run}/episodes/step-000001.jsonl")] for run in ("cpu", "cuda")
-    )
-    assert cpu == cuda
-    train("cpu", model={"device": "cuda"}, resume=True)
-    train("cuda", model={"device": "cpu"}, resume=True)
-    assert [line["reward"] for line in metrics("cpu")] == [line["reward"] for line in metrics("cuda")]
+    for run, device in (("cpu", "cpu"), ("gpu", DEVICE)):
+        train(run, model={"device": device}, run={"steps": 1})
+    cpu, gpu = (read_lines(f"{run}/episodes/step-000001.jsonl") for run in ("cpu", "gpu"))
+    assert [line["completion"] for line in cpu] == [line["completion"] for line in gpu]
+    train("cpu", model={"device": DEVICE}, resume=True)
+    train("gpu", model={"device": "cpu"}, resume=True)
+    assert [line["reward"] for line in metrics("cpu")] == [line["reward"] for line in metrics("gpu")]
 
 
+@pytest.mark.parametrize("memory", [{}, {"sampling_batch": 3, "kv_cache_tokens": 256}])
+def test_long_transcripts_are_sampled_as_the_learner_scores_them(memory):
+    """Rows join and leave, pages are added and, with little room, evicted, all between replays of a graph."""
+    model = {"name": model_folder(max_position_embeddings=2048)}
+    train(model=model, env={"name": Counting, "max_turns": 12}, sampling={"max_new_tokens": 60}, memory=memory)
+    assert max(line["logprob_gap"] for line in metrics("run")) < 1e-3
+    assert any(line["recomputed_tokens"] for line in metrics("run")) == bool(memory)
+
+
+@needs_cuda
 def test_really_running_out_of_memory_gives_the_same_update():
     sections = {
         "model": {"name": model_folder(intermediate_size=16384), "device": "cuda", "dtype": "float64"},

@@ -1,0 +1,52 @@
+"""The tests that a device can change, then a benchmark beside TRL. Without a GPU, the same on the CPU at toy size."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+
+import torch
+
+NEEDED = ("cachetools", "datasets", "hypothesis", "peft", "psutil", "pydantic", "pytest", "rich", "trl", "xdist")
+TESTS = (
+    "tests/test_gpu.py",
+    "tests/inference/test_contract.py",
+    "tests/inference/test_local.py",
+    "tests/learning/test_gradients.py",
+    "tests/model/test_attention_backends.py",
+    "tests/experiments/test_trl_parity.py",
+)
+LIMIT_SECONDS = 280  # for each of the two parts, so that the whole ends within ten minutes
+
+
+def run(name: str, arguments: list[str], device: str) -> bool:
+    print(f"\n== {name}", flush=True)
+    started = time.monotonic()
+    environment = os.environ | {"STEADYRL_TEST_DEVICE": device, "HF_HUB_OFFLINE": "1"}
+    try:
+        command = [sys.executable, "-m", *arguments]
+        passed = subprocess.run(command, env=environment, timeout=LIMIT_SECONDS, check=False).returncode == 0
+    except subprocess.TimeoutExpired:
+        passed = False
+    print(f"== {name} {'passed' if passed else 'FAILED'} after {time.monotonic() - started:.0f} s", flush=True)
+    return passed
+
+
+def main() -> int:
+    missing = [name for name in NEEDED if importlib.util.find_spec(name) is None]
+    if missing:
+        sys.exit(f"{sys.executable} cannot import {', '.join(missing)}. Install them, or run `make test` for a .venv.")
+    has_gpu = torch.cuda.is_available()
+    device, size = ("cuda", "0.5B") if has_gpu else ("cpu", "toy")
+    print(torch.cuda.get_device_name() if has_gpu else "No GPU was found, so this only shows that the check runs.")
+    processes = str(min(6, os.cpu_count() or 1))
+    tests = ["pytest", "--quiet", "--numprocesses", processes, *TESTS]
+    benchmark = ["benchmarks.step_time", "--device", device, "--size", size, "--workloads", "long"]
+    benchmark += ["--steps", "3", "--trl-micro-batches", "16", "--no-trl-continuous-batching"]
+    results = [run("tests", tests, device), run("benchmark", benchmark, device)]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
