@@ -19,6 +19,7 @@ import transformers
 from PIL import Image
 
 DEFAULTS = {"n": 1, "max_tokens": 16, "temperature": 0.1, "top_k": 1, "top_p": 0.5, "min_p": 0.5, "ignore_eos": False}
+_LOADING = threading.Lock()  # from_pretrained patches transformers for a while, and two at once would leave it patched
 
 
 class Rejected(Exception):
@@ -55,7 +56,8 @@ class StandIn:
 
     def _load(self, folder):
         kind = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
-        return copy.deepcopy(kind.from_pretrained(folder, dtype=self.dtype).eval())  # off the mapped file
+        with _LOADING:
+            return copy.deepcopy(kind.from_pretrained(folder, dtype=self.dtype).eval())  # off the mapped file
 
     def answer(self, method, route, body, authorization):
         if self.key and route.startswith(("/v1", "/inference")) and authorization != f"Bearer {self.key}":
