@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from steadyrl.model.attention import KeysAndValues
 
@@ -30,7 +31,7 @@ class PagedState:
 
 
 class KvCache:
-    """Each layer has a pool of [slots, kv heads, page tokens, width] for keys, and one for values.
+    """A layer has a pool of values, [slots, kv heads, page tokens, width], and one of keys with the last two swapped.
 
     The pools grow with the pages that are held, and a page is held for as long as a state refers to it.
     """
@@ -63,7 +64,7 @@ class KvCache:
         Only pages that lie outside their zone move, and those in their way.
         """
         moving = {page for slots, pages in zones for page in pages if page.slot not in slots}.union(self._unplaced)
-        self._grow(max(len(self._pages), *(slots.stop for slots, _ in zones)))
+        self._grow(max([len(self._pages), *(slots.stop for slots, _ in zones)]))
         if not moving:
             return
         occupants = {page.slot: page for page in self._pages if page not in moving}
@@ -85,14 +86,17 @@ class KvCache:
     def write(self, layer: nn.Module, key: Tensor, value: Tensor, slots: Tensor, offsets: Tensor) -> None:
         """`key` and `value` are [1, kv heads, tokens, width]."""
         if layer not in self.pools:
-            self.pools[layer] = self._new_pool(key), self._new_pool(value)
-        for pool, new in zip(self.pools[layer], (key, value), strict=True):
-            pool[slots, :, offsets] = new[0].transpose(0, 1)
+            heads, tokens = key.shape[1], self.page_tokens
+            shapes = (0, heads, key.shape[3], tokens), (0, heads, tokens, value.shape[3])
+            self.pools[layer] = self._grown(key.new_empty(shapes[0])), self._grown(value.new_empty(shapes[1]))
+        keys, values = self.pools[layer]
+        keys[slots, :, :, offsets], values[slots, :, offsets] = key[0].transpose(0, 1), value[0].transpose(0, 1)
 
     def read(self, layer: nn.Module, slots: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
         """A copy of one sequence, as [1, kv heads, tokens, width]."""
-        key, value = (pool.transpose(0, 1).index_select(1, slots).flatten(1, 2) for pool in self.pools[layer])
-        return key[None, :, :tokens], value[None, :, :tokens]
+        keys, values = self.pools[layer]
+        key, value = (pages.transpose(0, 1).flatten(1, 2) for pages in (keys[slots].mT, values[slots]))
+        return key[None, :, :tokens].contiguous(), value[None, :, :tokens]
 
     def _new_page(self, copy_of: Page | None = None) -> Page:
         page = Page(copy_of=copy_of)
@@ -116,12 +120,10 @@ class KvCache:
             self.slots = needed_slots * 3 // 2
             if needed_slots <= self._max_slots:
                 self.slots = min(self.slots, self._max_slots)
-            for layer, old_pools in self.pools.items():
-                self.pools[layer] = self._new_pool(old_pools[0]), self._new_pool(old_pools[1])
-                for pool, old_pool in zip(self.pools[layer], old_pools, strict=True):
-                    pool[: len(old_pool)] = old_pool
+            for layer, (keys, values) in self.pools.items():
+                self.pools[layer] = self._grown(keys), self._grown(values)
 
     @torch.inference_mode(False)
-    def _new_pool(self, like: Tensor) -> Tensor:
-        """Zeros, since a masked value is still multiplied by 0 and so must be finite."""
-        return like.new_zeros(self.slots, like.shape[1], self.page_tokens, like.shape[3])
+    def _grown(self, pool: Tensor) -> Tensor:
+        """With zeros, since a masked value is still multiplied by 0 and so must be finite."""
+        return pad(pool, (0, 0, 0, 0, 0, 0, 0, self.slots - len(pool)))

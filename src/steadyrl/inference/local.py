@@ -90,12 +90,10 @@ class LocalCore:
 
     def _new_runner(self) -> ModelRunner:
         page_tokens = KV_PAGE_TOKENS[self._policy.network.device_kind]
-        return make_runner(self._policy, page_tokens, self._limits.kv_tokens, self._graphs, self._batch_invariant)
+        return make_runner(self._policy, page_tokens, self._limits.kv_tokens, self._graphs)
 
 
-def make_runner(
-    policy: Policy, page_tokens: int, max_tokens: int, graphs: CudaGraphs, batch_invariant: bool = False
-) -> ModelRunner:
+def make_runner(policy: Policy, page_tokens: int, max_tokens: int, graphs: CudaGraphs) -> ModelRunner:
     if policy.shares_prefix:
-        return PagedRunner(policy.network, page_tokens, max_tokens, graphs, batch_invariant)
+        return PagedRunner(policy.network, page_tokens, max_tokens, graphs)
     return PlainRunner(policy.network, policy.samples_with_cache)

@@ -1,4 +1,4 @@
-"""Attention for rows that decode one token each, straight from the pages of the KV cache.
+"""Decoding attention by matrix products, straight from the pages of the KV cache. GPUs take this way.
 
 Each page is attended to on its own, by all rows that hold it, and a row's pages are then merged by their shares of the
 softmax. So no key is copied or padded, and a prompt's pages are read once for the whole group.
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from steadyrl.inference.kv_cache import KvCache, Page, PagedState
 from steadyrl.model.attention import AttentionOptions, at_least_float32, attention_logits
@@ -17,7 +16,6 @@ from steadyrl.model.attention import AttentionOptions, at_least_float32, attenti
 # A zone holds the pages that up to this many rows read. Its pages are all padded to its largest number of readers.
 ZONE_READERS = (float("inf"), 16, 1)
 _HIDDEN = -1e30  # finite, since a window may hide a whole page
-_flash = torch._scaled_dot_product_flash_attention_for_cpu  # the public function does not return the log-sum
 
 
 class Padding:
@@ -70,7 +68,7 @@ def page_tables(cache: KvCache, states: Sequence[PagedState], padding: Padding |
 
 @dataclass(frozen=True)
 class _Indices:
-    """What all layers with one number of heads and one window have in common. A CPU waits for small operations."""
+    """What all layers with one number of heads and one window have in common."""
 
     queries: Tensor  # into [rows * kv heads], in the order of [slots, kv heads, readers]
     masks: list[Tensor | None]  # for each zone
@@ -82,36 +80,31 @@ class _Indices:
 class PagedAttention:
     """For the layers of one pass. It reads no value on the host, so that a CUDA graph can hold it."""
 
-    def __init__(self, tables: Sequence[Tensor], lengths: Tensor, batch_invariant: bool) -> None:
+    def __init__(self, tables: Sequence[Tensor], lengths: Tensor) -> None:
         """`lengths` counts each row's tokens before its new one."""
         self._row_table, *self._zones = tables
-        self._lengths, self._batch_invariant = lengths, batch_invariant
-        if batch_invariant:  # a softmax over whole vectors adds in one order, however many fillers follow
-            self._row_table = pad(self._row_table, (0, -self._row_table.shape[1] % 16), value=-1)
+        self._lengths = lengths
         self._indices: dict[tuple[int, int, int | None], _Indices] = {}
 
     def __call__(self, query: Tensor, key_pool: Tensor, value_pool: Tensor, options: AttentionOptions) -> Tensor:
         """[1, heads, rows, width] in, and [1, rows, heads, width] out."""
-        (_, heads, rows, width), (_, kv_heads, page_tokens, _) = query.shape, key_pool.shape
+        (_, heads, rows, width), (_, kv_heads, page_tokens, _) = query.shape, value_pool.shape
         kind = heads, kv_heads, options.window_tokens
         if kind not in self._indices:
-            self._indices[kind] = self._make_indices(*kind, page_tokens, query.dtype)
+            self._indices[kind] = self._make_indices(*kind, page_tokens)
         indices = self._indices[kind]
         queries = query.transpose(1, 2).reshape(rows * kv_heads, -1).index_select(0, indices.queries)
         outputs, log_sums, first_slot, first_query = [], [], 0, 0
         for zone, mask in zip(self._zones, indices.masks, strict=True):
             slots, readers = zone.shape[0], zone.shape[1] - 1
-            tasks = slots * kv_heads
-            output, log_sum = _attend(
-                queries.narrow(0, first_query, tasks * readers).view(tasks, self._as_heads(readers), -1, width),
-                key_pool.narrow(0, first_slot, slots).view(tasks, 1, page_tokens, -1),
-                value_pool.narrow(0, first_slot, slots).view(tasks, 1, page_tokens, -1),
-                mask,
-                options,
-            )
-            outputs.append(output.flatten(0, 2))
-            log_sums.append(log_sum.flatten())
-            first_slot, first_query = first_slot + slots, first_query + tasks * readers
+            pages, count = slice(first_slot, first_slot + slots), slots * kv_heads * readers
+            own_queries = queries[first_query : first_query + count].view(slots, kv_heads, -1, width)
+            logits = attention_logits(own_queries, key_pool[pages].mT, options)
+            if mask is not None:
+                logits += mask
+            outputs.append(at_least_float32(logits.softmax(dim=-1).to(query.dtype) @ value_pool[pages]).flatten(0, 2))
+            log_sums.append(logits.logsumexp(dim=-1).flatten())
+            first_slot, first_query = pages.stop, first_query + count
 
         logits = torch.cat(log_sums).take(indices.parts).add_(indices.fillers)
         shares = logits.softmax(dim=-1)
@@ -123,13 +116,7 @@ class PagedAttention:
         )
         return merged.view(1, rows, heads, -1).to(query.dtype)
 
-    def _as_heads(self, readers: int) -> int:
-        """As heads of their own, a page's readers are slower than as one product, but each rounds as it would alone."""
-        return readers if self._batch_invariant else 1
-
-    def _make_indices(
-        self, heads: int, kv_heads: int, window_tokens: int | None, page_tokens: int, dtype: torch.dtype
-    ) -> _Indices:
+    def _make_indices(self, heads: int, kv_heads: int, window_tokens: int | None, page_tokens: int) -> _Indices:
         device = self._lengths.device
         queries, outputs, first_output = [], [], 0
         masks: list[Tensor | None] = []
@@ -145,23 +132,8 @@ class PagedAttention:
                 continue
             ages = self._lengths[readers][:, :, None] - numbers * page_tokens - torch.arange(page_tokens, device=device)
             hidden = ages < 0 if window_tokens is None else (ages < 0) | (ages >= window_tokens)
-            mask = torch.where(hidden, _HIDDEN, 0).to(dtype)[:, None, :, None].expand(*shape, -1)
-            masks.append(mask.reshape(len(zone) * kv_heads, self._as_heads(shape[2]), -1, page_tokens))
+            masks.append(torch.where(hidden, _HIDDEN, 0).repeat_interleave(heads // kv_heads, dim=1)[:, None])
         parts = torch.cat(outputs)[self._row_table].transpose(1, 2).flatten(0, 1).contiguous()
         fillers = torch.where(self._row_table < 0, -torch.inf, 0).repeat_interleave(heads, dim=0)
-        return _Indices(
-            torch.cat(queries), masks, parts, fillers, torch.arange(0, parts.numel(), parts.shape[1], device=device)
-        )
-
-
-def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, options: AttentionOptions
-) -> tuple[Tensor, Tensor]:
-    """Each query's output from one page alone, and the log of that page's sum in the softmax."""
-    is_plain = options.soft_cap is None and keys.shape[-1] == values.shape[-1]
-    if queries.is_cpu and queries.dtype.itemsize >= 4 and is_plain:
-        return _flash(queries, keys, values, attn_mask=mask, scale=options.scale)
-    logits = attention_logits(queries, keys, options)
-    if mask is not None:
-        logits += mask
-    return at_least_float32(logits.softmax(dim=-1).to(values.dtype) @ values), logits.logsumexp(dim=-1)
+        starts = torch.arange(0, parts.numel(), parts.shape[1], device=device)
+        return _Indices(torch.cat(queries), masks, parts, fillers, starts)

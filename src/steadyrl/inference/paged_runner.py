@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.images import ImageRef
 from steadyrl.inference.cuda_graphs import CudaGraphs, Forward
+from steadyrl.inference.gathered_attention import GatheredAttention
 from steadyrl.inference.kv_cache import KvCache, PagedState
 from steadyrl.inference.model_runner import Chunk
 from steadyrl.inference.paged_attention import Padding, PagedAttention, page_tables
@@ -28,10 +29,9 @@ class _Prefill:
 class PagedRunner:
     shares_prefixes = True
 
-    def __init__(
-        self, network: Network, page_tokens: int, max_tokens: int, graphs: CudaGraphs, batch_invariant: bool
-    ) -> None:
-        self._network, self._graphs, self._batch_invariant = network, graphs, batch_invariant
+    def __init__(self, network: Network, page_tokens: int, max_tokens: int, graphs: CudaGraphs) -> None:
+        self._network, self._graphs = network, graphs
+        self._gathers = (network.device.type, network.compute_dtype) == ("cpu", torch.float32) and not graphs.enabled
         self._cache = KvCache(page_tokens, max_tokens, network.device)
         self._padding = Padding()
         self._captured: dict[object, Forward] = {}  # only the latest is kept
@@ -46,7 +46,7 @@ class PagedRunner:
         network, cache, device = self._network, self._cache, self._network.device
         states, positions = self._extend(decodes, prefills)
         replays = self._graphs.enabled and bool(cache.pools) and not prefills
-        tables = page_tables(cache, states[: len(decodes)], self._padding if replays else None)
+        tables = self._place(states[: len(decodes)], replays)
 
         tokens, last_places = [], []
         for chunk, state in zip([*decodes, *prefills], states, strict=True):
@@ -64,13 +64,21 @@ class PagedRunner:
             for chunk, state in zip(prefills, states[len(decodes) :], strict=True)
         ]
         images = [image for chunk in prefills for image in chunk.images]
-        forward: Forward = partial(_forward, network, cache, self._batch_invariant, segments, images)
+        forward: Forward = partial(_forward, network, cache, self._gathers, segments, images)
         if replays:
             shapes = (cache.slots, *(tensor.shape for tensor in inputs))
             if shapes not in self._captured:
                 self._captured = {shapes: self._graphs.capture(forward, inputs)}
             forward = self._captured[shapes]
         return states, select_rows(forward(inputs), last_places)
+
+    def _place(self, states: Sequence[PagedState], replays: bool) -> list[list[list[int]]]:
+        """Gives new pages their slots, and returns the tables by which the decoding rows find theirs."""
+        if not self._gathers:
+            return page_tables(self._cache, states, self._padding if replays else None)
+        self._cache.place([])
+        most_pages = max((len(state.pages) for state in states), default=0)
+        return [[[page.slot for page in state.pages] + [0] * (most_pages - len(state.pages)) for state in states]]
 
     def _extend(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> tuple[list[PagedState], Tensor]:
         """The chunks' new states, and the positions of all their tokens."""
@@ -86,14 +94,16 @@ class PagedRunner:
 def _forward(
     network: Network,
     cache: KvCache,
-    batch_invariant: bool,
+    gathers: bool,
     prefills: Sequence[_Prefill],
     images: Sequence[ImageRef],
     inputs: Sequence[Tensor],
 ) -> Tensor:
     positions, tokens, *tables = inputs
     ids, indices, slots = tokens.T.contiguous()
-    decoding = PagedAttention(tables, indices, batch_invariant) if tables else None
+    decoding: GatheredAttention | PagedAttention | None = None
+    if tables:
+        decoding = GatheredAttention(tables[0], indices) if gathers else PagedAttention(tables, indices)
     layout = _PagedLayout(cache, slots, indices % cache.page_tokens, decoding, prefills)
     # Inference mode makes small operations cheaper. Autocast would no longer keep its casts in it, though, and the
     # learner could not use the image features that are kept.
@@ -109,7 +119,7 @@ class _PagedLayout:
     cache: KvCache
     slots: Tensor
     offsets: Tensor
-    decoding: PagedAttention | None
+    decoding: GatheredAttention | PagedAttention | None
     prefills: Sequence[_Prefill]
     causal: CausalAttention = field(default_factory=CausalAttention)
 

@@ -39,6 +39,10 @@ def attention_logits(query: Tensor, key: Tensor, options: AttentionOptions) -> T
             logits = logits.unflatten(0, query.shape[:-2])
         else:
             logits = at_least_float32(query) @ at_least_float32(key).mT
+    return scaled_logits(logits, options)
+
+
+def scaled_logits(logits: Tensor, options: AttentionOptions) -> Tensor:
     if options.soft_cap is None:
         return logits * options.scale
     return torch.tanh(logits * (options.scale / options.soft_cap)) * options.soft_cap
