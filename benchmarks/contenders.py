@@ -129,7 +129,7 @@ def _vision_model(name: str) -> tuple[Any, Any]:
 
     from steadyrl.core.recipe import Model, Vision
     from steadyrl.model.info import read_model_info
-    from steadyrl.model.tower import tower_weights
+    from steadyrl.model.parts import tower_weights
 
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     for weight in tower_weights(model):

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from steadyrl.audit.logs.diagnosis import Diagnosis, diagnose
     from steadyrl.core.agent import Wording
     from steadyrl.core.episodes import Episode, Group, Task, Turn
-    from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError
+    from steadyrl.core.errors import InputError, Interrupted, RunError, SteadyError, StopTraining
     from steadyrl.core.findings import Finding
     from steadyrl.core.plan import Plan
     from steadyrl.core.recipe import Recipe
     from steadyrl.core.results import Evaluation, RunResult, Verification
+    from steadyrl.grpo_trainer import GRPOTrainer
     from steadyrl.tasks.agents.gui import Action, parse_action
     from steadyrl.tasks.agents.prompts import build_agent_messages
     from steadyrl.tasks.agents.protocol import Env, Observation
@@ -37,6 +38,7 @@ __all__ = [
     "Episode",
     "Evaluation",
     "Finding",
+    "GRPOTrainer",
     "Group",
     "History",
     "InputError",
@@ -49,6 +51,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "SteadyError",
+    "StopTraining",
     "Task",
     "Turn",
     "Verification",
@@ -70,7 +73,7 @@ _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
     *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
     *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert"),
-    *("audit.history.query", "audit.history.investigation", "audit.logs.diagnosis", "api"),
+    *("audit.history.query", "audit.history.investigation", "audit.logs.diagnosis", "api", "grpo_trainer"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ def train(
     devices: int | None = None,
     trainer: str | None = None,
     trl_config: Any = None,
+    tokenizer: Any = None,
     quiet: bool = False,
     **sections: Any,
 ) -> RunResult:
@@ -37,23 +39,23 @@ def train(
 
     `recipe` is a file, a dict or a Recipe. Keyword arguments such as `batch={"group_size": 4}` set sections on top of
     it, and `overrides` such as `"optimizer.lr=1e-5"` come last. `data` may be a list of dicts or a datasets.Dataset,
-    and `rewards` may be functions. `trainer="trl"` makes the updates with TRL's GRPOTrainer, and so does
-    `trl_config`, which is a GRPOConfig of your own, or a dict or YAML file of its arguments. `devices` starts that
-    many ranks on this machine. Under torchrun every rank calls this and gets the result, and rank 0 has the callbacks.
+    and `rewards` may be functions. `model` may be a loaded model, which stays as it is, and `model.lora` a LoraConfig.
+
+    `trl_config` is a GRPOConfig, or a dict or YAML file of its arguments. It runs on TRL's GRPOTrainer, as does any
+    recipe with `trainer="trl"`, unless `trainer="steadyrl"` asks for ours. `devices` starts that many ranks on this
+    machine. Under torchrun every rank calls this and gets the result, and rank 0 has the callbacks.
     """
-    if trl_config is not None:
-        trainer = trainer or "trl"
-        if trainer.lower() != "trl":
-            raise InputError(f"A GRPOConfig is given, but the trainer is {trainer}. Remove one of them.")
     place = launched()
     flags = {"run.trainer": trainer, "run.devices": place.size if place else devices}
     chosen = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections)
+    job = make_job(recipe, [*([overrides] if isinstance(overrides, str) else overrides), *chosen], sections, tokenizer)
     if place and devices not in (None, place.size):
         raise InputError(f"--devices is {devices}, and the launcher has started {place.size}. Remove --devices.")
     listeners = Callbacks([*([] if quiet else [Display()]), *callbacks])
     result = None
     try:
+        if trl_config is not None:
+            job = replace(job, recipe=_with_trl_config(job.recipe, trl_config, listeners))
         result = launch(Launch(job, listeners, resume, allow_changes, trl_config))
     finally:
         if not (place and place.rank):
@@ -61,16 +63,29 @@ def train(
     return result
 
 
+def _with_trl_config(recipe: Recipe, trl_config: Any, listeners: Callbacks) -> Recipe:
+    if recipe.run.trainer == "trl" or "trainer" not in recipe.run.model_fields_set:
+        return recipe.changed(run={"trainer": "trl"})
+    require_trl()
+    from steadyrl.backends.trl.for_own_trainer import recipe_with_config
+
+    recipe, findings = recipe_with_config(recipe, trl_config)
+    for finding in findings:
+        listeners.notify(finding)
+    return recipe
+
+
 def evaluate(
     recipe: RecipeSource = None,
     overrides: Iterable[str] = (),
     *,
     weights: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     quiet: bool = False,
     **sections: Any,
 ) -> Evaluation:
     """Score the recipe's model, or the model, adapter, checkpoint or run in `weights`, on the held-out tasks."""
-    job = make_job(recipe, overrides, sections)
+    job = make_job(recipe, overrides, sections, tokenizer)
     listeners = Callbacks([] if quiet else [Printer(stderr=True)])
     if job.recipe.data.eval is None:
         listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
@@ -91,11 +106,12 @@ def verify(
     overrides: Iterable[str] = (),
     *,
     against: str | None = None,
+    tokenizer: Any = None,
     quiet: bool = False,
     **sections: Any,
 ) -> Verification:
-    """Check steadyrl's promises on the recipe's own model and data, also `against="trl"`. Nothing is written."""
-    job = make_job(recipe, overrides, sections)
+    """Check steadyrl's promises on the recipe's own model and data, also `against="trl"`. Nothing is kept."""
+    job = make_job(recipe, overrides, sections, tokenizer)
     if against is not None:
         if against.lower() != "trl":
             raise InputError(f"Cannot verify against {against}. The only choice is trl.")

@@ -33,7 +33,7 @@ def make(request, serve):
         info, policy = read_model_info(recipe.model), make_policy(recipe)
         engine, publish = local_engine(policy, info.stop_ids), lambda: None
         if urls:
-            engine = opened.enter_context(closing(VllmEngine(recipe, info, info.stop_ids, print)))
+            engine = opened.enter_context(closing(VllmEngine(recipe, info, Chat(info, recipe.data), print)))
             publish = partial(engine.publish, policy)
         publish()
         return SimpleNamespace(engine=engine, publish=publish, policy=policy, chat=Chat(info, Data(train="-")))

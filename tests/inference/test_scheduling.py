@@ -127,7 +127,7 @@ def test_a_cache_that_is_somewhat_too_small_costs_little_and_is_not_exceeded(sma
 
 
 def core_of(policy, **memory):
-    return LocalCore(policy, make_recipe(memory=memory), (), None, print)
+    return local_engine(policy, **memory)._core
 
 
 def test_a_request_joins_those_that_run_and_a_long_prompt_does_not_stall_them(monkeypatch):

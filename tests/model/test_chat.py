@@ -58,4 +58,12 @@ def test_a_row_that_cannot_be_rendered_is_named(options, pairs, message):
 def test_the_length_limit_is_exact():
     chat, row = make_chat(), task(("user", "a" * 50))
     tokens = len(chat.render(row).ids)
-    assert (chat.tokens_if_over(row, tokens), chat.tokens_if_over(row, tokens - 1)) == (None, tokens)
+    assert (chat.length_if_over(row, tokens), chat.length_if_over(row, tokens - 1)) == (None, f"{tokens} tokens")
+
+
+def test_a_huge_prompt_is_refused_after_a_part_of_it_is_tokenized(monkeypatch):
+    chat, lengths = make_chat(), []
+    encode = chat.tokenizer.encode
+    monkeypatch.setattr(chat.tokenizer, "encode", lambda text, **kw: lengths.append(len(text)) or encode(text, **kw))
+    assert chat.length_if_over(task(("user", "a" * 15_000_000)), 2000) == "15,000,019 characters"
+    assert sum(lengths) < 50_000

@@ -14,7 +14,8 @@ from steadyrl.learning.samples import make_samples, make_update
 from steadyrl.model.chat import Chat
 from steadyrl.model.info import read_model_info
 from steadyrl.model.merged_sequence import merge_turns
-from steadyrl.model.tower import Tower, tower_weights
+from steadyrl.model.parts import tower_weights
+from steadyrl.model.tower import Tower
 from steadyrl.tasks.agents.prompts import observation_message
 from steadyrl.tasks.images import to_image_ref
 from tests.support import reference

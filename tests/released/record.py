@@ -31,6 +31,7 @@ class Counting:
         return steadyrl.Observation(f"at {self.total % 100}", reward=self.total % 3, done=self.total % 4 == 0)
 
 
+# The release sampled ids in the padding of a vocabulary, which was a fault. So these models have none.
 RUNS = {
     "grpo": dict,
     "long answers": lambda: {"sampling": {"max_new_tokens": 150}, "data": {"train": ROWS, "system_prompt": "ab " * 20}},
@@ -40,11 +41,14 @@ RUNS = {
     "lora and kl": lambda: {"model": {"lora": {"rank": 2}}, "algorithm": {"kl_coef": 0.1}},
     "windows": lambda: {"model": {"name": model_folder("gemma2")}},
     "hybrid": lambda: {"model": {"name": model_folder("lfm2")}},
-    "constraint": lambda: {"model": {"name": vision_folder()}, "sampling": {"constraint": {"regex": "[a-f]{1,5}"}}},
-    "images": lambda: {"model": {"name": vision_folder("qwen2_5_vl")}, "data": SHOWN},
+    "constraint": lambda: {
+        "model": {"name": vision_folder(padding=0)},
+        "sampling": {"constraint": {"regex": "[a-f]{1,5}"}},
+    },
+    "images": lambda: {"model": {"name": vision_folder("qwen2_5_vl", padding=0)}, "data": SHOWN},
     "transcript": lambda: {"env": {"name": Counting, "max_turns": 4}, "algorithm": "gspo"},
     "screens": lambda: {
-        "model": {"name": vision_folder("qwen3_vl")},
+        "model": {"name": vision_folder("qwen3_vl", padding=0)},
         "env": {"name": Slides, "max_turns": 3, "context": "fresh"},
     },
     "trl": lambda: {"run": {"trainer": "trl"}},

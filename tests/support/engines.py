@@ -7,7 +7,8 @@ from steadyrl.core.recipe import Sampling
 from steadyrl.core.seeds import ReplySeed
 from steadyrl.inference.engine import AsyncEngine, Request
 from steadyrl.inference.local import LocalCore
-from tests.support.tiny import make_recipe
+from steadyrl.inference.token_sampler import TokenSampler
+from tests.support.tiny import make_recipe, make_tokenizer
 
 
 def group(prompt, size, name=0, **sampling):
@@ -17,7 +18,7 @@ def group(prompt, size, name=0, **sampling):
 
 def local_engine(policy, stop_ids=(), notify=print, in_env=False, **memory):
     recipe = make_recipe(memory=memory, env={"name": "unused.py"} if in_env else None)
-    return AsyncEngine(LocalCore(policy, recipe, stop_ids, None, notify))
+    return AsyncEngine(LocalCore(policy, recipe, TokenSampler(stop_ids, None, make_tokenizer().decode), notify))
 
 
 def run_all(engine, coroutines):

@@ -46,12 +46,17 @@ def _tokenizer(special):
 
 
 @functools.cache
-def vision_folder(family="idefics3"):
+def vision_folder(family="idefics3", padding=3):
     folder = Path(tempfile.mkdtemp(prefix=f"tiny-{family}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     tokenizer = _tokenizer(QWEN_TOKENS if family.startswith("qwen") else TILE_TOKENS)
     id_of, eos = tokenizer.convert_tokens_to_ids, tokenizer.eos_token_id
-    text = _TEXT | {"vocab_size": len(tokenizer) + 3, "eos_token_id": eos, "bos_token_id": None, "pad_token_id": eos}
+    text = _TEXT | {
+        "vocab_size": len(tokenizer) + padding,
+        "eos_token_id": eos,
+        "bos_token_id": None,
+        "pad_token_id": eos,
+    }
     if family.startswith("qwen"):
         tower = _QWEN_TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
         if family == "qwen3_vl":
@@ -102,7 +107,8 @@ class Stock:
         load = transformers.Qwen2VLImageProcessorPil if self._qwen else transformers.AutoProcessor
         self._processor = load.from_pretrained(folder)
         special = QWEN_TOKENS if self._qwen else [token for token in TILE_TOKENS if token != "<end_of_utterance>"]
-        self.placeholder_ids = self.tokenizer.convert_tokens_to_ids(special)
+        padding = range(len(self.tokenizer), self.model.config.get_text_config().vocab_size)
+        self.placeholder_ids = [*self.tokenizer.convert_tokens_to_ids(special), *padding]
 
     def encode(self, text, images):
         """The ids, and the other inputs."""

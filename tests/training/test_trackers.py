@@ -1,6 +1,7 @@
 """The real libraries, offline. Each test reads back what was logged across a resume."""
 
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -8,14 +9,18 @@ import pytest
 import steadyrl
 from steadyrl.training.trackers import TensorBoard
 from tests.support.runs import metrics
-from tests.support.tiny import ROWS, Recorder, train
+from tests.support.tiny import ROWS, Recorder, train, varied
 
 
 def train_in_two_parts(tracker):
     recorder = Recorder()
     for steps in (2, 4):
         result = train(
-            data={"eval": ROWS}, run={"steps": steps, "trackers": tracker}, resume=steps > 2, callbacks=[recorder]
+            data={"eval": ROWS},
+            run={"steps": steps, "trackers": tracker, "shown_completions": 2},
+            rewards=[{"function": varied, "name": "pass@1 (a//b)"}],
+            resume=steps > 2,
+            callbacks=[recorder],
         )
     assert not recorder.findings
     rewards = [(line["step"], pytest.approx(line["reward"])) for line in metrics("run")]
@@ -28,18 +33,23 @@ def test_tensorboard():
     events = reader.EventAccumulator("run/tensorboard").Reload()
     assert [(event.step, event.value) for event in events.Scalars("reward")] == rewards
     assert [(event.step, event.value) for event in events.Scalars("eval/reward")] == held_out
+    assert b"\n    say " in events.Tensors("completions/text_summary")[0].tensor_proto.string_val[0]
 
 
 @pytest.mark.slow
 def test_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
     mlflow = pytest.importorskip("mlflow")
     rewards, held_out = train_in_two_parts("mlflow")
     client = mlflow.MlflowClient()
-    (run,) = client.search_runs([client.get_experiment_by_name("steadyrl").experiment_id])
+    (run,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
     assert (run.info.status, run.data.params["batch.group_size"]) == ("FINISHED", "4")
-    for name, expected in (("reward", rewards), ("eval/reward", held_out)):
+    assert [file.path for file in client.list_artifacts(run.info.run_id, "completions")] == [
+        "completions/step-000001.json"
+    ]
+    for name, expected in (("reward", rewards), ("rewards/pass_at_1 _a/_/b_", rewards), ("eval/reward", held_out)):
         assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)] == expected
 
 
@@ -57,19 +67,38 @@ def wandb_history(path):
         if kind in (1, 4):
             record, pending = Record.FromString(pending), b""
             if record.HasField("history"):
-                yield {item.key or item.nested_key[0]: float(item.value_json) for item in record.history.item}
+                yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
 
 
-def test_wandb(tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    wandb = pytest.importorskip("wandb")
-    try:
-        rewards, held_out = train_in_two_parts("wandb")
-    finally:
-        wandb.teardown()
+    monkeypatch.setenv("WANDB_PROJECT", "mine")
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+def test_a_wandb_run_of_the_users_own_is_logged_to_and_left_open(wandb):
+    own = wandb.init(name="own")
+    train(run={"trackers": "wandb"})
+    assert wandb.run is own and own.name == "own"
+    own.log({"afterwards": 1})
+    own.finish()
+    wandb.teardown()
+    rows = list(wandb_history(next(Path("wandb").glob("offline-run-*/*.wandb"))))
+    assert [row.get("step") for row in rows] == [1, 2, 3, None]
+
+
+def test_wandb(wandb, monkeypatch):
+    projects, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **given: projects.append(given["project"]) or init(**given))
+    rewards, held_out = train_in_two_parts("wandb")
+    wandb.teardown()
+    assert projects == ["mine"] * 2 and list(Path("run/wandb").rglob("completions*.table.json"))
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert len({path.name for path in files}) == 1, "both parts are one run"
     rows = [row for path in files for row in wandb_history(path)]

@@ -10,14 +10,15 @@ import torch
 from steadyrl.backends.config import BackendConfig
 from steadyrl.inference.engine import AsyncEngine, Engine
 from steadyrl.inference.local import LocalCore
+from steadyrl.inference.token_sampler import TokenSampler
 from steadyrl.learning.learner import UpdateCounter
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import restore_weights
 
 
 def make_engine(config: BackendConfig, policy: Policy) -> Engine:
-    stop_ids = config.chat.stop_ids
-    return config.vllm or AsyncEngine(LocalCore(policy, config.recipe, stop_ids, config.grammar, config.notify))
+    sampler = TokenSampler(config.chat.stop_ids, config.grammar, config.chat.replies.spell)
+    return config.vllm or AsyncEngine(LocalCore(policy, config.recipe, sampler, config.notify))
 
 
 class Backend(ABC):
@@ -30,8 +31,9 @@ class Backend(ABC):
     def publish(self, steps_done: int) -> None:
         """Give the engine the weights as they are now. A local engine reads the learner's own, and needs nothing."""
         if self.config.vllm and self._published_step != steps_done:
-            started, only_trained = time.perf_counter(), self.policy.adapter is not None
-            with self.whole_policy(only_trained, None if only_trained else self.policy.network.compute_dtype) as policy:
+            started, only_trained = time.perf_counter(), self.policy.saves_only_trained
+            dtype = None if self.policy.adapter else self.policy.network.compute_dtype
+            with self.whole_policy(only_trained, dtype) as policy:
                 self.config.vllm.publish(policy)
             self._published_step, self.publish_seconds = steps_done, time.perf_counter() - started
 

@@ -14,9 +14,10 @@ from steadyrl.inference.cuda_graphs import CudaGraphs
 from steadyrl.inference.local import make_runner
 from steadyrl.inference.model_runner import Chunk
 from steadyrl.model import attention
+from steadyrl.model.export import relative_errors
 from steadyrl.model.info import ModelInfo
-from steadyrl.model.loading import load_network
-from steadyrl.model.memory import is_out_of_memory
+from steadyrl.model.loading import load_plain_policy
+from steadyrl.model.memory import is_out_of_memory, out_of_memory_as
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network
 from steadyrl.model.policy import Policy
@@ -27,13 +28,13 @@ _PROMPT_TOKENS, _SAMPLED_TOKENS = 5, 3
 _TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 
 
+@out_of_memory_as("while loading the model. Use a smaller one, or model.lora with model.dtype: bfloat16")
 def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     """Leaves the model set to the attention that the chosen path needs."""
-    loaded, adapter = load_network(recipe, info)
-    model, config = loaded.model, loaded.attention_config
-    plain = Policy(loaded, adapter, config._attn_implementation)
+    plain = load_plain_policy(recipe, info, notify)
+    model, config = plain.network.model, plain.network.config
     dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
-    network = Network(model, dtype, loaded.tower)
+    network = plain.network.on(model, dtype)
     turns = _trial_turns(network)
     with torch.no_grad():
         ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
@@ -102,6 +103,4 @@ def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> floa
     expected = expected.flatten(0, 1).repeat(2, 1)
     if network.ban is not None:
         logits, expected = logits[:, network.ban == 0], expected[:, network.ban == 0]
-    expected = expected.log_softmax(dim=-1)
-    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1).clamp(min=1e-6)
-    return float(((logits.log_softmax(dim=-1) - expected).norm(dim=-1) / spread).max())
+    return float(relative_errors(logits, expected).max())

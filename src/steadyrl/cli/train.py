@@ -21,7 +21,7 @@ from steadyrl.core.launcher import launched
 @click.option("--devices", type=int, metavar="N", help="Train on N devices of this machine; sets run.devices.")
 @click.option("--trainer", metavar="steadyrl|trl", help="Whose trainer makes the updates; sets run.trainer.")
 @click.option(
-    "--trl-config", type=options.PATH, metavar="FILE", help="Train through TRL with these GRPOConfig arguments."
+    "--trl-config", type=options.PATH, metavar="FILE", help="GRPOConfig arguments; for TRL, or --trainer steadyrl."
 )
 @options.as_json
 def command(recipe: Path, overrides: tuple[str, ...], as_json: bool, **given: Any) -> None:

@@ -25,11 +25,11 @@ def command(recipe: Path, overrides: tuple[str, ...], against: str | None, as_js
         print_json({"ok": verification.ok, **asdict(verification)})
     else:
         printer = Printer()
-        printer.say(f"{'':<6}{'check':<26}{'difference':>10}{'tolerance':>11}", "bold")
+        printer.say(f"{'':<6}{'check':<34}{'difference':>10}{'tolerance':>11}", "bold")
         for check in verification.checks:
             figures = f"{check.difference:>10.2g}{check.tolerance:>11.2g}"
             printer.say(
-                f"{'ok' if check.ok else 'FAIL':<6}{check.name:<26}{figures}  {check.detail}", "" if check.ok else "red"
+                f"{'ok' if check.ok else 'FAIL':<6}{check.name:<34}{figures}  {check.detail}", "" if check.ok else "red"
             )
         if verification.ok:
             printer.say("Every check passed.", "green")

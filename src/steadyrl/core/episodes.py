@@ -9,6 +9,7 @@ from steadyrl.core.images import ImageRef
 Message = Mapping[str, Any]  # its content is text, or a list of text parts and {"type": "image"} placeholders
 TokenIds = tuple[int, ...]
 Images = tuple[ImageRef, ...]
+StopReason = Literal["stop", "length", "stop_string"]  # `stop` is by a stop token
 Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed"]
 
 
@@ -48,7 +49,7 @@ class Turn:
     prompt: Prompt
     sampled_ids: TokenIds
     logprobs: tuple[float, ...]
-    stop_reason: Literal["stop", "length"]
+    stop_reason: StopReason
     # How many tokens top-k, top-p and min-p left to choose from at each position; None where they were off.
     choices: tuple[int, ...] | None = None
     # What a constraint allowed at each position, one bit a token, lowest first; None where there was none.
@@ -96,6 +97,7 @@ class Episode:
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
     play: Play | None = None
+    message: Message | None = None  # the last reply with its thinking set apart, if the model's format is known
 
     @property
     def sampled_tokens(self) -> int:

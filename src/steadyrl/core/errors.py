@@ -25,6 +25,10 @@ class DivergedError(RunError):
     """The weights are ruined, so they must not be saved."""
 
 
+class StopTraining(Exception):
+    """Raise it in a callback to end the run after the current step, with a checkpoint and `final/` as usual."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. Like Ctrl-C itself, it passes through `except Exception`."""
 

@@ -1,5 +1,6 @@
 """Writes that survive a kill or a full disk: a reader finds the old content or the new, never a part."""
 
+import hashlib
 import json
 import math
 import os
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 PARTIAL = ".partial"  # the suffix of anything half written or half removed; such a file is never read
 
@@ -24,6 +27,12 @@ def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def file_checksum(path: Path) -> str:
+    """Of all of its bytes, by a hash that keeps up with a fast disk."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def sync(path: Path) -> None:
@@ -50,6 +59,8 @@ def link_atomically(path: Path, target: Path) -> None:
     draft = _hidden(path, "new")
     draft.unlink(missing_ok=True)
     draft.symlink_to(target.relative_to(path.parent), target_is_directory=True)
+    if path.is_dir() and not path.is_symlink():  # a copy that followed links has made a folder of it
+        remove_folder(path)
     draft.replace(path)
 
 

@@ -66,6 +66,7 @@ def make_plan(recipe: Recipe, tasks: int) -> Plan:
     epochs_per_step = max(batch.epochs_per_step, math.ceil(updates / rollouts))
     budget = batch.max_prompts_per_step or DEFAULT_BUDGET_FACTOR * prompts
     buffer_tokens = algorithm.overlong_buffer_tokens or round(DAPO_BUFFER_SHARE * recipe.sampling.max_new_tokens)
+    share_updates = math.ceil(Fraction(str(recipe.optimizer.warmup_share)) * steps * updates)
     clips = algorithm.clipping in ("hard", "weight")
     return Plan(
         tasks=tasks,
@@ -78,7 +79,7 @@ def make_plan(recipe: Recipe, tasks: int) -> Plan:
         steps=steps,
         steps_per_epoch=math.ceil(tasks / prompts),
         total_updates=steps * updates,
-        warmup_updates=recipe.optimizer.warmup_steps * updates,
+        warmup_updates=recipe.optimizer.warmup_steps * updates or share_updates,
         clip_low=algorithm.clip_low if clips else None,
         clip_high=algorithm.clip_high if clips else None,
         overlong_buffer_tokens=max(1, buffer_tokens) if algorithm.overlong_penalty else 0,
@@ -99,8 +100,14 @@ def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
     _, rollouts, updates = _step_sizes(recipe, tasks)
     budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
-    filter_reward = algorithm.filter_reward or names[0]
+    filter_reward, pass_on = algorithm.filter_reward or names[0], recipe.eval.pass_on or names[0]
     rules = [
+        (
+            not any(f"{pass_on}/".startswith(f"{name}/") for name in names),
+            ("invalid-value", "eval.pass_on"),
+            f"eval.pass_on is {pass_on}, which names no reward.",
+            did_you_mean(pass_on, names),
+        ),
         (
             not any(f"{filter_reward}/".startswith(f"{name}/") for name in names),
             ("invalid-value", "algorithm.filter_reward"),

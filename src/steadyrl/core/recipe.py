@@ -31,6 +31,7 @@ from steadyrl.core.vllm import Vllm
 
 # Stands in a recipe for rows or a function that were handed over from Python, which no file can hold.
 FROM_PYTHON = "<python>"
+TOKENIZER_OBJECT = f"{FROM_PYTHON}:tokenizer"  # no key of the recipe names it
 ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 
 # A key counts as altering what is learned unless it or its section is listed here, so a new one is safe by default.
@@ -45,13 +46,14 @@ HARMLESS_KEYS = {
             "data.eval",
             "data.image_folder",
             "model.export",
+            "model.export_dtype",
             "model.trust_remote_code",
             "run.steps",
             "run.epochs",
         ),
         *("run.output", "run.save_every", "run.keep_last", "run.logged_groups_per_step", "run.trackers", "run.project"),
         *("run.shown_prompt_characters", "run.image_groups_per_step", "optimizer.max_nonfinite_updates"),
-        "run.stop_on",
+        *("run.stop_on", "run.shown_completions", "run.show_every", "run.push_to_hub", "run.hub_private"),
     ),
 }
 
@@ -59,12 +61,14 @@ Size = Annotated[int | Literal["auto"], SIZE]
 TopP = Annotated[Share, Field(gt=0)]
 TopK = Annotated[Whole, BeforeValidator(lambda value: 0 if value == -1 else value)]  # vLLM spells "off" as -1
 Beta = Annotated[Share, Field(lt=1)]
+DTYPE = spelled({"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"})
 
 
 class Lora(Section):
     rank: Count = 16
     alpha: Count = 32
     targets: Annotated[tuple[Text, ...], ONE_OR_MANY, Field(min_length=1)] = ("all-linear",)
+    options: dict[str, JsonValue] = Field(default_factory=dict)  # further arguments of peft's LoraConfig
 
 
 class Vision(Section):
@@ -82,15 +86,14 @@ class Vision(Section):
 class Model(Section):
     name: Text
     revision: Text | None = None
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float64"], spelled({"fp32": "float32", "bf16": "bfloat16"})
-    ] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float64"], DTYPE] = "auto"
     device: Text = "auto"
     trust_remote_code: bool = False
     vision: Annotated[Vision | None, SWITCH] = None
     lora: Annotated[Lora | None, SWITCH] = None
     adapter: Text | None = None
     export: Annotated[Literal["merged", "adapter"], spelled()] = "merged"
+    export_dtype: Annotated[Literal["float32", "bfloat16", "float16", "source"] | None, DTYPE] = None
 
     @field_validator("vision", mode="before")
     @classmethod
@@ -115,6 +118,10 @@ class Model(Section):
         return self
 
     @property
+    def trains_tower(self) -> bool:
+        return self.vision is not None and self.vision.train
+
+    @property
     def uses_adapter(self) -> bool:
         return self.lora is not None or self.adapter is not None
 
@@ -135,6 +142,7 @@ class Data(Section):
     chat_template_args: dict[str, JsonValue] = Field(default_factory=dict)
     max_prompt_tokens: Count | None = None
     overlong: Annotated[Literal["error", "drop"], spelled()] = "error"
+    as_messages: bool = False
 
 
 class RewardSpec(Section):
@@ -193,6 +201,7 @@ class Sampling(Section):
     top_k: TopK = 0
     min_p: Share = 0.0
     stop_tokens: Annotated[tuple[Text, ...], ONE_OR_MANY] = ()
+    stop_strings: Annotated[tuple[Text, ...], ONE_OR_MANY] = ()
     constraint: Annotated[Constraint | Literal["actions"] | None, WrapValidator(_constraint)] = None
 
 
@@ -203,9 +212,16 @@ class Optimizer(Section):
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = 1.0
     warmup_steps: Whole = 0
+    warmup_share: Share = 0.0
     schedule: Annotated[Literal["constant", "linear", "cosine"], spelled()] = "constant"
     final_lr_share: Share = 0.0
     max_nonfinite_updates: Count = 3
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_share:
+            raise ValueError("warmup_steps and warmup_share both give the warm-up's length. Set one of them to 0")
+        return self
 
 
 class Memory(Section):
@@ -227,6 +243,7 @@ class Eval(Section):
     temperature: NonNegative | None = None
     top_p: TopP = 1.0
     top_k: TopK = 0
+    pass_on: Text | None = None
     pass_reward: Real | None = None
 
     @model_validator(mode="after")
@@ -251,6 +268,17 @@ class Run(Section):
     project: Text = "steadyrl"
     trainer: Annotated[Literal["steadyrl", "trl"], spelled()] = "steadyrl"
     shown_prompt_characters: Whole = 300
+    shown_completions: Whole = 0
+    show_every: Count = 10
+    push_to_hub: Text | None = None
+    hub_private: bool = True
+
+    @field_validator("push_to_hub", mode="before")
+    @classmethod
+    def _names_a_repository(cls, value: Any) -> Any:
+        if value and not (isinstance(value, str) and re.fullmatch(r"([\w.-]+/)?[\w.-]+", value)):
+            raise ValueError("should name a repository, as in owner/name")
+        return value or None
 
 
 class Recipe(Section):
@@ -309,6 +337,7 @@ class Recipe(Section):
             top_p=self.eval.top_p,
             top_k=self.eval.top_k,
             stop_tokens=self.sampling.stop_tokens,
+            stop_strings=self.sampling.stop_strings,
             constraint=self.sampling.constraint,
         )
 

@@ -38,6 +38,37 @@ _PEER_KEYS = {
     "image_key": "data.image_column",
     "image_dir": "data.image_folder",
     "environment": "env",
+    "stop": "sampling.stop_strings",
+    "stop_sequences": "sampling.stop_strings",
+    "stop_words": "sampling.stop_strings",
+    "stop_token_ids": "sampling.stop_tokens",
+    "max_tokens": "sampling.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "warmup_ratio": "optimizer.warmup_share",
+    "lr_scheduler_type": "optimizer.schedule",
+    "scheduler": "optimizer.schedule",
+    "gradient_accumulation_steps": "batch.prompts_per_step",
+    "num_train_epochs": "run.epochs",
+    "save_steps": "run.save_every",
+    "save_total_limit": "run.keep_last",
+    "eval_steps": "eval.every",
+    "report_to": "run.trackers",
+    "log_completions": "run.shown_completions",
+    "hub_model_id": "run.push_to_hub",
+    "loss_type": "algorithm.preset",
+    "scale_rewards": "algorithm.scaling",
+    "mask_truncated_completions": "algorithm.mask_truncated",
+    "chat_template_kwargs": "data.chat_template_args",
+    "enable_thinking": "data.chat_template_args.enable_thinking",
+    "reward_funcs": "rewards",
+    "reward_weights": "rewards.N.weight",
+    "peft_config": "model.lora",
+    "lora_alpha": "model.lora.alpha",
+    "target_modules": "model.lora.targets",
+    "dropout": "model.lora.options.lora_dropout",
+    **{name: f"model.lora.options.{name}" for name in ("lora_dropout", "use_dora", "use_rslora", "modules_to_save")},
+    **dict.fromkeys(("bf16", "fp16", "torch_dtype"), "model.dtype"),
+    "processing_class": "the argument tokenizer=",
 }
 _RULES = {
     "missing": "missing-key",
@@ -115,7 +146,12 @@ def _suggest(key: str) -> str:
     parent, _, leaf = ".".join(part for part in key.lower().split(".") if not part.isdecimal()).rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == parent}
     anywhere = {name.rpartition(".")[2]: name for name in reversed(known)} | _PEER_KEYS
-    for names, cutoff in ((siblings, 0.85), (anywhere, 1.0), (siblings, 0.6), (anywhere, 0.75)):
-        if near := difflib.get_close_matches(leaf, names, n=1, cutoff=cutoff):
+    if leaf == "args" and not parent:
+        return "A GRPOConfig goes in the argument trl_config=."
+    # A key that only looks alike, as top_p does to stop, would mislead. So a weaker likeness must share a whole word.
+    related = {name: key for name, key in siblings.items() if set(name.split("_")) & set(leaf.split("_"))}
+    for names, cutoff in ((siblings, 0.85), (anywhere, 1.0), (siblings, 0.75), (related, 0.5), (anywhere, 0.8)):
+        near = difflib.get_close_matches(leaf, names, n=1, cutoff=cutoff)
+        if near:
             return f"Did you mean {names[near[0]]}?"
     return f"The keys here are: {', '.join(siblings)}."

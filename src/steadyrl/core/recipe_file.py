@@ -38,6 +38,7 @@ _INPUT_PATHS = (
 )
 # On a command line these are text as typed: YAML would misread `Answer: {{ x }}` or `runs/#1`.
 _TEXT_KEYS = (*_INPUT_PATHS, "model.revision", "data.system_prompt", "data.prompt_column", "run.output", "run.project")
+_TEXT_LISTS = ("sampling.stop_strings",)
 _TEXT_PREFIXES = ("env.wording.", "sampling.constraint.regex", "sampling.constraint.lark")
 
 
@@ -108,7 +109,7 @@ def _expanded(values: dict[str, Any]) -> dict[str, Any]:
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Settings one by one, so that a section given later changes only the keys that it names."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and value and key not in ("args", "constraint"):
+        if isinstance(value, Mapping) and value and key not in ("args", "constraint", "options"):
             yield from _leaves(value, f"{prefix}{key}.")
         elif value != {} or "." in f"{prefix}{key}":
             yield f"{prefix}{key}", value
@@ -118,6 +119,8 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"{override!r} is not an override. Write it as section.key=value, as in optimizer.lr=1e-5.")
+    if key in _TEXT_LISTS and not text.startswith(("[", '"', "'")):
+        return {key: text}
     if (key in _TEXT_KEYS or key.startswith(_TEXT_PREFIXES)) and text != "null":
         return {key: text}
     return _expanded({key: parse_yaml(text, f"override {key}").value})

@@ -5,12 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from steadyrl.core.episodes import Episode, Task, text_of
+
 
 @dataclass(frozen=True)
 class Example:
     prompt: str
     completion: str
     reward: float | None
+
+    @classmethod
+    def of(cls, task: Task, episode: Episode) -> Self:
+        play = episode.play
+        if play is None:
+            return cls(text_of(task.messages[-1]), episode.text, episode.reward)
+        said = (text for exchange in play.exchanges for text in (exchange.reply.strip(), exchange.observation) if text)
+        return cls(play.goal, " -> ".join(said), episode.reward)
 
 
 @dataclass(frozen=True)

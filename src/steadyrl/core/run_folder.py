@@ -12,7 +12,7 @@ from typing import Any, Literal
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.files import PARTIAL, link_atomically, remove_leftovers, sync, to_json, write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Log = Literal["metrics", "evaluations", "findings"]
 _LOGS: tuple[Log, ...] = ("metrics", "evaluations", "findings")
 _LOCK = ".lock"
@@ -28,14 +28,21 @@ def _let_go_after_fork() -> None:
 os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
-def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+class DamagedFile(InputError):
+    """Its message gives no advice, which depends on the file."""
+
+
+def read_versioned(path: Path, newest_version: int, keys: Iterable[str]) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         version = int(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or remove {path.parent}.") from None
+        raise DamagedFile(f"{path} is damaged ({error}).") from None
     if version > newest_version:
         raise InputError(f"{path} has format {version}, and this steadyrl reads up to {newest_version}. Upgrade it.")
+    missing = [key for key in keys if content.get(key) is None]
+    if missing:
+        raise DamagedFile(f"{path} is damaged (it lacks {missing[0]}).")
     return content
 
 
@@ -46,11 +53,12 @@ class RunFolder:
         self.final = path / "final"
         self.best = path / "best"
         self.before_onset = path / "before-onset"
+        self.stop_file = path / "STOP"
         self._lock: int | None = None
 
     @property
     def holds_a_run(self) -> bool:
-        return (self.path / "run.json").exists()
+        return (self.path / "run.json").exists() or ((self.path / "recipe.yaml").exists() and self.checkpoints.is_dir())
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
@@ -104,7 +112,7 @@ class RunFolder:
             self._lock = None
 
     def read_description(self) -> dict[str, Any]:
-        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+        return read_versioned(self.path / "run.json", FORMAT_VERSION, ("learning_settings", "restarts"))
 
     def describe(self, description: Mapping[str, Any], recipe_yaml: str) -> None:
         """run.json goes first, since it is what marks the folder as a run's."""
@@ -115,7 +123,8 @@ class RunFolder:
 
     def mark(self, link: Path, checkpoint: Path) -> None:
         with self.writing():
-            link_atomically(link, checkpoint)
+            if checkpoint.exists():
+                link_atomically(link, checkpoint)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

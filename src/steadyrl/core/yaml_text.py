@@ -32,6 +32,10 @@ class _QuickLoader(_Loader):
         vars(self).update(check_event=events.check_event, peek_event=events.peek_event, get_event=events.get_event)
 
 
+class _TextLoader(_Loader):
+    """Leaves every value as the text that was typed."""
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever text `_Loader` would read as a number."""
 
@@ -40,6 +44,7 @@ _Loader.yaml_implicit_resolvers = {
     first: [entry for entry in entries if entry[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")]
     for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
+_TextLoader.yaml_implicit_resolvers = {"<": _Loader.yaml_implicit_resolvers["<"]}  # only the merge key
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
     _kind.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
@@ -75,6 +80,11 @@ def parse_yaml(text: str, source: str, last_wins: bool = False) -> Document:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise _too_deep(source) from None
+
+
+def as_typed(text: str) -> Any:
+    """A document that `parse_yaml` has accepted, with `yes` and `007` left as text."""
+    return yaml.load(text, _TextLoader)
 
 
 def _plain_document(text: str, source: str) -> Document | None:

@@ -2,17 +2,20 @@
 
 import gc
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from steadyrl.backends.local import LocalBackend
 from steadyrl.backends.probe import load_policy
 from steadyrl.core.episodes import Episode, Turn
-from steadyrl.core.errors import RunError
+from steadyrl.core.errors import RunError, first_line
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import make_plan
 from steadyrl.core.recipe import Recipe
@@ -23,6 +26,7 @@ from steadyrl.experiments.stock import stock_backward, stock_logprobs
 from steadyrl.learning.learner import sampler_gaps
 from steadyrl.learning.micro_batches import Logprobs, MicroBatchRunner
 from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
+from steadyrl.model.export import compare_with_start, export
 from steadyrl.model.loading import choose_device, choose_dtype
 from steadyrl.model.memory import device_bytes
 from steadyrl.model.merged_sequence import merge_turns
@@ -38,6 +42,7 @@ MAX_PROMPTS = 4
 COMPARED_GROUPS, COMPARED_PER_GROUP = 2, 3
 COMPARED_TURNS = 2
 FLOAT32_SHARE_OF_MEMORY = 0.8
+ADAPTER_NOISE = 0.01
 
 # Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
 # bfloat16's own rounding reaches 0.25 nats and 9% in a real model, so there the checks are repeated in float32.
@@ -72,6 +77,7 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
 def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
     notify = setup.notify
     policy = load_policy(setup.recipe, setup.info, notify)
+    start = compare_with_start(policy, setup.recipe.model, setup.info)
     backend = LocalBackend(setup, policy)
     batch = RolloutSource(setup, backend).next(0, Cursor())
     episodes = [episode for group in batch.sampled[:COMPARED_GROUPS] for episode in group.episodes[:COMPARED_PER_GROUP]]
@@ -82,10 +88,29 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
     if policy.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, compared, notify))
     checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
+    del backend  # its optimiser's memory is needed
     if against is not None:
-        del backend  # its optimiser's memory is needed
         checks += against(setup, policy)
-    return checks
+    detail = "the starting policy against the model as transformers and peft load it"
+    return [
+        make_check("start-logits", start.error, start.tolerance, detail),
+        *checks,
+        _export_and_reload(setup, policy),
+    ]
+
+
+def _export_and_reload(setup: Setup, policy: Policy) -> Check:
+    """A new adapter changes nothing, and so would hide a wrong merge. It is first given weights that do."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in policy.trainable().values() if policy.adapter else ():
+        weight.data += ADAPTER_NOISE * torch.randn(weight.shape, generator=generator).to(weight)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            found = export(policy, setup.recipe.model, setup.info, setup.chat, Path(folder))
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write a trial export: {first_line(error)}. Set TMPDIR to a folder with room.") from None
+    detail = found.fault or "a trial final/, loaded again, against the policy"
+    return Check("final-logits", found.problem is None, found.error, found.tolerance, detail)
 
 
 def _cut_down(setup: Setup) -> Setup:

@@ -1,6 +1,6 @@
 """The engine on one device. It runs the learner's own weights, and reads none of the model's generation defaults."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,6 @@ from steadyrl.core.recipe import Recipe
 from steadyrl.core.shape import KV_PAGE_TOKENS, PREFILL_TOKENS_PER_PASS
 from steadyrl.inference.cuda_graphs import CudaGraphs
 from steadyrl.inference.engine import Request, StepResult
-from steadyrl.inference.grammar import Grammar
 from steadyrl.inference.model_runner import ModelRunner
 from steadyrl.inference.paged_runner import PagedRunner
 from steadyrl.inference.plain_runner import PlainRunner
@@ -21,12 +20,10 @@ from steadyrl.model.policy import Policy
 
 
 class LocalCore:
-    def __init__(
-        self, policy: Policy, recipe: Recipe, stop_ids: Collection[int], grammar: Grammar | None, notify: Notify
-    ) -> None:
+    def __init__(self, policy: Policy, recipe: Recipe, sampler: TokenSampler, notify: Notify) -> None:
         self._policy, self._notify = policy, notify
         network, memory = policy.network, recipe.memory
-        self._sampler = TokenSampler(stop_ids, grammar)
+        self._sampler = sampler
         self._graphs = CudaGraphs(network.device)
         # An environment's timing decides which rows share a pass, so there a row's rounding must not depend on that.
         self._batch_invariant = recipe.env is not None and network.device.type == "cpu"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ from steadyrl.model.packed_attention import CausalAttention
 
 @dataclass(frozen=True)
 class _Prefill:
-    new_tokens: int
+    chunk: Chunk
     tokens: int  # with those before them
     slots: Tensor  # of its pages
 
@@ -60,7 +60,7 @@ class PagedRunner:
         inputs = [positions.to(device), *(torch.tensor(one, device=device) for one in (tokens, *filter(None, tables)))]
 
         segments = [
-            _Prefill(len(chunk.ids), state.tokens, torch.tensor([page.slot for page in state.pages], device=device))
+            _Prefill(chunk, state.tokens, torch.tensor([page.slot for page in state.pages], device=device))
             for chunk, state in zip(prefills, states[len(decodes) :], strict=True)
         ]
         images = [image for chunk in prefills for image in chunk.images]
@@ -104,7 +104,8 @@ def _forward(
     decoding: GatheredAttention | PagedAttention | None = None
     if tables:
         decoding = GatheredAttention(tables[0], indices) if gathers else PagedAttention(tables, indices)
-    layout = _PagedLayout(cache, slots, indices % cache.page_tokens, decoding, prefills)
+    causal = CausalAttention(network.two_way_image_id)
+    layout = _PagedLayout(cache, slots, indices % cache.page_tokens, decoding, prefills, causal)
     # Inference mode makes small operations cheaper. Autocast would no longer keep its casts in it, though, and the
     # learner could not use the image features that are kept.
     is_cheaper = ids.is_cpu and network.compute_dtype != torch.bfloat16 and not images
@@ -121,17 +122,19 @@ class _PagedLayout:
     offsets: Tensor
     decoding: GatheredAttention | PagedAttention | None
     prefills: Sequence[_Prefill]
-    causal: CausalAttention = field(default_factory=CausalAttention)
+    causal: CausalAttention
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         self.cache.write(layer, key, value, self.slots, self.offsets)
         if self.decoding and not self.prefills:
             return self.decoding(query, *self.cache.pools[layer], options)
-        start = query.shape[2] - sum(prefill.new_tokens for prefill in self.prefills)
+        start = query.shape[2] - sum(len(prefill.chunk.ids) for prefill in self.prefills)
         outputs = [self.decoding(query[:, :, :start], *self.cache.pools[layer], options)] if self.decoding else []
         for prefill in self.prefills:
-            queries = query[:, :, start : start + prefill.new_tokens]
+            ids, queries = prefill.chunk.ids, query[:, :, start : start + len(prefill.chunk.ids)]
             keys, values = self.cache.read(layer, prefill.slots, prefill.tokens)
-            outputs.append(self.causal(queries, keys, values, options).transpose(1, 2))
-            start += prefill.new_tokens
+            outputs.append(
+                self.causal(queries, keys, values, options, ids if prefill.chunk.images else ()).transpose(1, 2)
+            )
+            start += len(ids)
         return torch.cat(outputs, dim=1)

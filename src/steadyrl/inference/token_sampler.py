@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steadyrl.core.episodes import Turn
+from steadyrl.core.episodes import StopReason, Turn
 from steadyrl.core.errors import DivergedError
 from steadyrl.core.recipe import Sampling
 from steadyrl.inference.engine import Request
 from steadyrl.inference.grammar import Grammar, GrammarMatcher
+from steadyrl.inference.stop_strings import Spell, ends_in_stop_string
 from steadyrl.model.scoring import only_allowed
 
 _NOISE_BLOCK_TOKENS = 16
@@ -27,7 +27,7 @@ class Completion:
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.choices: list[int] = []
-        self.stop_reason: Literal["stop", "length"] | None = None
+        self.stop_reason: StopReason | None = None
         self._stream = np.random.default_rng(request.seed.value)
         self._noise = np.empty(0, np.float32)
         self._noise_end = 0
@@ -51,8 +51,8 @@ class Completion:
 
 
 class TokenSampler:
-    def __init__(self, stop_ids: Collection[int], grammar: Grammar | None) -> None:
-        self._stop_ids, self._grammar = stop_ids, grammar
+    def __init__(self, stop_ids: Collection[int], grammar: Grammar | None, spell: Spell) -> None:
+        self._stop_ids, self._grammar, self._spell = stop_ids, grammar, spell
 
     def start(self, request: Request) -> Completion:
         return Completion(request, self._grammar.matcher() if self._grammar else None)
@@ -83,6 +83,8 @@ class TokenSampler:
             completion.matcher.advance(token)
         if token in self._stop_ids:
             completion.stop_reason = "stop"
+        elif ends_in_stop_string(completion.ids, completion.request.sampling.stop_strings, self._spell):
+            completion.stop_reason = "stop_string"
         elif len(completion.ids) == completion.request.sampling.max_new_tokens:
             completion.stop_reason = "length"
 

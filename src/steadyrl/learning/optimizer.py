@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from steadyrl.core import recipe
 from steadyrl.core.plan import Plan
 from steadyrl.model.network import local_part
+from steadyrl.model.parts import text_name
 
 
 def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> float:
@@ -71,7 +73,10 @@ class ClippedAdamW:
 
     def load(self, folder: Path, is_sharded: bool = False) -> None:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            state_dict_loader.load(self.state(), checkpoint_id=folder, no_dist=not is_sharded)
+            saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+            # Formats 1 and 2 knew some multimodal models by the names of their text half.
+            state = {name if name in saved else text_name(name): value for name, value in self.state().items()}
+            state_dict_loader.load(state, checkpoint_id=folder, no_dist=not is_sharded)
 
     def step(self, lr: float, gradient_norm: float) -> None:
         for weight in self._weights.values():

@@ -1,22 +1,25 @@
-"""The one place where messages become token ids, and sampled ids become text."""
+"""The one place where messages become token ids."""
 
 import re
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from steadyrl.core.episodes import Message, Prompt, Task, TokenIds, Turn, text_of
+from steadyrl.core.episodes import Images, Message, Prompt, Task, TokenIds, Turn, text_of
 from steadyrl.core.errors import InputError, SteadyError, first_line
-from steadyrl.core.images import ImageRef
 from steadyrl.core.recipe import Data
 from steadyrl.model.image_reader import ImageSizeError
 from steadyrl.model.info import ModelInfo
-from steadyrl.tasks.messages import template_source
+from steadyrl.model.replies import ReplyReader
+from steadyrl.tasks.row_template import template_source
 
 _TOKENS_BEYOND_BYTES = 16  # a BOS token, and the spaces that some tokenizers put after special tokens
-_REPLY_MARKER = "7q0reply0q7"  # marks where a reply ends in what a template renders
-_FIRST_TURN: tuple[Message, ...] = ({"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY_MARKER})
+_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
+# These mark where a message's text is in what a template renders.
+ASKED, ANSWERED = "7q0asked0q7", "7q0reply0q7"
+FIRST_TURN: tuple[Message, ...] = ({"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED})
 
 
 class UnusableImage(InputError):
@@ -29,7 +32,7 @@ class Chat:
     def __init__(self, info: ModelInfo, data: Data, stop_tokens: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer = info.tokenizer
         self.context_tokens, self._max_prompt_tokens = info.context_tokens, data.max_prompt_tokens
-        self._images, self.sees_images = info.images, info.images is not None
+        self._images, self.sees_images, self._processor_files = info.images, bool(info.images), info.processor_files
         if data.chat_template is not None:
             tokenizer.chat_template = template_source(data.chat_template)  # so it is also saved with the model
         if info.images:
@@ -38,29 +41,58 @@ class Chat:
             raise InputError("data.chat is true, but the model has no chat template. Give one in data.chat_template.")
         self.templated = bool(tokenizer.chat_template) and data.chat is not False
         self._template_args: dict[str, Any] = dict(data.chat_template_args)
+        # A vision model's template expects lists of parts, and some do so even when no image is shown.
+        self._takes_parts = self.sees_images
+        if self.templated and ASKED not in self.trial(FIRST_TURN[:1]):
+            self._takes_parts = not self._takes_parts
+            if ASKED not in self.trial(FIRST_TURN[:1]):
+                self._takes_parts = self.sees_images
         bos = tokenizer.bos_token_id
         # A processor adds what its template leaves out; a text model's template is taken at its word.
         self._adds_bos = bool(info.images or not self.templated) and bos is not None and tokenizer.encode("a")[0] == bos
         self.stop_ids = info.stop_ids | {self._single_id(token) for token in stop_tokens}
         self.image_ids = info.images.placeholder_ids if info.images else frozenset()
-        added = tokenizer.added_tokens_decoder.items()
-        control = [token.content for id_, token in added if token.special or id_ in self.image_ids]
+        self.replies = ReplyReader(tokenizer, self.trial([*FIRST_TURN, FIRST_TURN[0]]), info.stop_ids, self.stop_ids)
+        self._added = added = tokenizer.added_tokens_decoder
+        control = [token.content for id_, token in added.items() if token.special or id_ in self.image_ids]
         self._control = re.compile("|".join(re.escape(text) for text in control if text[1:]) or "(?!)")
+        self._vocabulary = max(
+            [info.config.get_text_config().vocab_size, *(id_ + 1 for id_ in info.new_tokens.values())]
+        )
 
     def _single_id(self, token: str) -> int:
         ids = self.tokenizer.encode(token, add_special_tokens=False)
         if len(ids) != 1:
-            raise InputError(f"sampling.stop_tokens has {token!r}, which is {len(ids)} tokens. Give single tokens.")
+            raise InputError(
+                f"sampling.stop_tokens has {token!r}, which is {len(ids)} tokens. Put it in sampling.stop_strings."
+            )
         return int(ids[0])
 
     def max_prompt_tokens(self, new_tokens: int) -> int | None:
         room = None if self.context_tokens is None else self.context_tokens - new_tokens
         return min((limit for limit in (self._max_prompt_tokens, room) if limit is not None), default=None)
 
-    def render(self, task: Task) -> Prompt:
-        return self.render_messages(task.messages, task.images, task.place)
+    def trial(self, messages: Sequence[Message]) -> str:
+        """What the template makes of made-up messages. Empty if there is none, or if it refuses them."""
+        with suppress(Exception):
+            return self._templated_text(messages) if self.templated else ""
+        return ""
 
-    def render_messages(self, messages: Sequence[Message], images: tuple[ImageRef, ...], place: str) -> Prompt:
+    def render(self, task: Task) -> Prompt:
+        return self.render_messages(self._as_written(task), task.images, task.place)
+
+    def _as_written(self, task: Task) -> Sequence[Message]:
+        """A task gives text to a tool call that had none. Some templates tell the two apart, and others need text."""
+        if isinstance(task.prompt, str) or not any("tool_calls" in message for message in task.messages):
+            return task.messages
+        messages = list(task.messages)
+        for at, given in enumerate(task.prompt, start=len(messages) - len(task.prompt)):
+            if "tool_calls" in given and given.get("content") is None and not messages[at]["content"]:
+                messages[at] = {key: value for key, value in messages[at].items() if key != "content"}
+                messages[at] |= {"content": None} if "content" in given else {}  # type: ignore[operator]
+        return messages if self.trial(messages) else task.messages
+
+    def render_messages(self, messages: Sequence[Message], images: Images, place: str) -> Prompt:
         with self._rendering(place, images):
             text = self._text(messages)
             ids = self._encode(text, images)
@@ -68,27 +100,32 @@ class Chat:
             return Prompt(self.tokenizer.bos_token + text, (self.tokenizer.bos_token_id, *ids), images)
         return Prompt(text, ids, images)
 
-    def extend(self, turn: Turn, messages: Sequence[Message], images: tuple[ImageRef, ...], place: str) -> Prompt:
+    def extend(self, turn: Turn, messages: Sequence[Message], images: Images, place: str) -> Prompt:
         """The next prompt of a transcript. The reply keeps its sampled ids, and only what follows it is encoded."""
         with self._rendering(place, images):
             if self.templated:
-                _, found, text = self._text([*_FIRST_TURN, *messages]).partition(_REPLY_MARKER)
+                _, found, text = self._text([*FIRST_TURN, *messages]).partition(ANSWERED)
                 if not found:
                     raise ValueError("the chat template leaves the assistant's replies out. Set env.context: fresh.")
             else:
                 text = f"\n\n{self._text(messages)}\n\n"
-            ids = self._encode(text, images)
-        reply = self._spell(turn.sampled_ids)
-        if turn.stop_reason == "stop" and ids[:1] == turn.sampled_ids[-1:]:  # the separator has begun
-            ids, reply = ids[1:], self._spell(turn.spoken_ids)
-        before = turn.prompt
-        return Prompt(before.text + reply + text, before.ids + turn.sampled_ids + ids, before.images + images)
+            ids = self._encode_after_text(text, images)
+        before, reply = turn.prompt, self._reply_before(turn, ids)
+        context = before.ids[-1:]  # without it, a SentencePiece decoder would drop a leading space
+        spelled = self.replies.spell(context + reply)[len(self.replies.spell(context)) :]
+        return Prompt(before.text + spelled + text, before.ids + reply + ids, before.images + images)
 
-    def only_appends(self) -> bool:
-        """Whether the template shows an earlier turn just as it was sampled. Some drop its thinking, for one."""
-        with self._rendering("env.context is transcript", ()):
-            asked = _FIRST_TURN[0]
-            return not self.templated or self._text([*_FIRST_TURN, asked]).startswith(self._text([asked]))
+    def _reply_before(self, turn: Turn, following: TokenIds) -> TokenIds:
+        """The sampled ids, less any last tokens for which the template has its own end of a turn.
+
+        gpt-oss, for one, stops with `<|return|>`, and its template shows a past turn with `<|end|>`.
+        """
+        closes_turn = following[:1] == turn.sampled_ids[-1:] or any(id_ in self._added for id_ in following[:2])
+        reply = turn.spoken_ids if closes_turn else turn.sampled_ids
+        for count in (3, 2, 1):
+            if reply[-count:] == following[:count] and following[0] in self._added:
+                return reply[:-count]
+        return reply
 
     def defused(self, message: Message) -> Message:
         """For text from an environment or the model: a control token spelled in it stays text."""
@@ -102,29 +139,30 @@ class Chat:
             return {**message, "content": defuse(content)}
         return {**message, "content": [p | {"text": defuse(p["text"])} if "text" in p else p for p in content]}
 
-    def tokens_if_over(self, task: Task, max_tokens: int | None) -> int | None:
-        """The prompt's length, images included, if it is over the limit. Text too short to be is not tokenized."""
+    def length_if_over(self, task: Task, max_tokens: int | None) -> str | None:
+        """The prompt's length, images included, if it is over the limit. No more is tokenized than it takes to tell."""
         with self._rendering(task.place, task.images):
             text = self._expanded(self._text(task.messages), task.images)
         if max_tokens is None or (text.isascii() and len(text) + _TOKENS_BEYOND_BYTES <= max_tokens):
             return None
+        characters = max(10_000, _CHARACTERS_PER_TOKEN * max_tokens)
+        while characters < len(text) and not task.images:
+            if len(self._encode(text[:characters], ())) > max_tokens + _TOKENS_BEYOND_BYTES:
+                return f"{len(text):,} characters"
+            characters *= 2
         tokens = len(self.render(task).ids)
-        return tokens if tokens > max_tokens else None
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return cast(str, self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return f"{tokens} tokens" if tokens > max_tokens else None
 
     def save(self, folder: Path) -> None:
+        for file in self._processor_files:
+            shutil.copyfile(file, folder / file.name)
         if self._images:
             self._images.save(folder)
         else:
             self.tokenizer.save_pretrained(folder)
 
-    def _spell(self, ids: TokenIds) -> str:
-        return cast(str, self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-
     @contextmanager
-    def _rendering(self, place: str, images: Sequence[ImageRef]) -> Iterator[None]:
+    def _rendering(self, place: str, images: Images) -> Iterator[None]:
         if images and not self._images:
             raise InputError(
                 f"{place}: the prompt has images, and the model is loaded for text alone. Choose a vision model, such "
@@ -147,14 +185,13 @@ class Chat:
         return text
 
     def templated_messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """A vision model's template expects lists of parts, and a text model's expects text."""
-
         def content(message: Message) -> Any:
-            if self._images is None:
+            if not self._takes_parts:
                 return text_of(message)
-            return [{"type": "text", "text": text}] if isinstance(text := message["content"], str) else text
+            given = message["content"]
+            return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
-        return [{**message, "content": content(message)} for message in messages]
+        return [{**one} if one.get("content") is None else {**one, "content": content(one)} for one in messages]
 
     def _templated_text(self, messages: Sequence[Message]) -> str:
         begun = messages[-1]["role"] == "assistant"  # the row starts the reply, and the model carries it on
@@ -173,8 +210,18 @@ class Chat:
         text = "\n\n".join(map(text_of, messages))
         return text.replace("<image>", self._images.placeholder) if self._images else text
 
-    def _expanded(self, text: str, images: Sequence[ImageRef]) -> str:
+    def _expanded(self, text: str, images: Images) -> str:
         return self._images.expand(text, images) if self._images else text
 
-    def _encode(self, text: str, images: Sequence[ImageRef]) -> TokenIds:
-        return tuple(self.tokenizer.encode(self._expanded(text, images), add_special_tokens=False, verbose=False))
+    def _encode(self, text: str, images: Images) -> TokenIds:
+        ids = tuple(self.tokenizer.encode(self._expanded(text, images), add_special_tokens=False, verbose=False))
+        unknown = [id_ for id_ in ids if id_ >= self._vocabulary and id_ not in self.image_ids]
+        if unknown:
+            token = self.replies.spell(unknown[:1])
+            raise ValueError(f"the model has no embedding for its token {token}. Use the tokenizer that it came with.")
+        return ids
+
+    def _encode_after_text(self, text: str, images: Images) -> TokenIds:
+        """As in the middle of a text. At the start of one, a SentencePiece tokenizer would put a space in front."""
+        start, ids = self._encode(ANSWERED, ()), self._encode(ANSWERED + text, images)
+        return ids[len(start) :] if ids[: len(start)] == start else self._encode(text, images)

@@ -1,24 +1,29 @@
 """Loads a recipe's model: on its device, in its precision, with its adapter."""
 
+import copy
 import functools
+import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.recipe import Model, Recipe
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import FROM_PYTHON, Model, Recipe
 from steadyrl.core.seeds import derive_seed
-from steadyrl.model.cpu.host_memory import release_freed_memory
-from steadyrl.model.info import ModelInfo, auto_class, hub_arguments, loading
+from steadyrl.core.shape import text_part
+from steadyrl.core.text import counted
+from steadyrl.model.cpu.host import release_freed_memory, respect_core_limit
+from steadyrl.model.info import ModelInfo, find_file, hub_arguments, loading
 from steadyrl.model.network import Network
-from steadyrl.model.tower import Tower, tower_weights
-
-if TYPE_CHECKING:
-    from peft import PeftModel
+from steadyrl.model.parts import auto_class, tower_weights
+from steadyrl.model.policy import Adapter, Policy
+from steadyrl.model.tower import Tower
 
 
 def choose_device(spec: Model) -> torch.device:
@@ -40,63 +45,115 @@ def choose_dtype(spec: Model, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def load_network(recipe: Recipe, info: ModelInfo) -> tuple[Network, "PeftModel | None"]:
+def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
+    respect_core_limit()
     spec = recipe.model
     device = choose_device(spec)
     compute_dtype = choose_dtype(spec, device)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)
-    text = info.config.get_text_config()
-    options: dict[str, Any] = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    model, own_adapter = load_base(spec, info, compute_dtype if spec.uses_adapter else master_dtype, notify)
+    adapter = _adapter(model, own_adapter, recipe, info, notify) if spec.uses_adapter else None
+    _refuse_tokens_without_embeddings(model, spec, info)
+    for weight in () if spec.trains_tower else tower_weights(model):
+        weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("No weight of the model has requires_grad. Unfreeze those to train, or set model.lora.")
     with loading(f"the weights of {spec.name} on {device}"):
-        loaded: Any = auto_class(info.images is not None).from_pretrained(
-            spec.name,
-            dtype=compute_dtype if spec.uses_adapter else master_dtype,
-            output_loading_info=True,
-            **options,
-            **hub_arguments(spec),
-        )
-        model, report = loaded
-        missing = sorted(report["missing_keys"])
-        if missing:
-            raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
-        freezes_tower = info.images is not None and not (spec.vision and spec.vision.train)
-        adapter = _attach_adapter(model, recipe, freezes_tower) if spec.uses_adapter else None
-        for weight in tower_weights(model) if freezes_tower else ():
-            weight.requires_grad_(False)
         for weight in model.parameters():
-            # The copy also ends any reliance on the model's file, which transformers maps into memory.
-            dtype = master_dtype if weight.requires_grad else weight.dtype
-            weight.data = weight.data.to(device, dtype, copy=True)
+            # The copy ends any reliance on the model's file, which transformers maps into memory. Of a model that was
+            # passed in, only what is trained needs one.
+            needs_copy = weight.requires_grad or info.loaded is None
+            weight.data = weight.data.to(
+                device, master_dtype if weight.requires_grad else weight.dtype, copy=needs_copy
+            )
         model.to(device)
     release_freed_memory()  # transformers read the first copy in threads
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
     if recipe.memory.gradient_checkpointing:
         checkpoint_layers(model)
-    return Network(model, compute_dtype, Tower(model, info.images) if info.images else None), adapter
+    network = Network(model, compute_dtype, Tower(model, info.images) if info.images else None, info.banned_ids)
+    return Policy(network, adapter, network.config._attn_implementation)
 
 
-def _attach_adapter(model: PreTrainedModel, recipe: Recipe, freezes_tower: bool) -> "PeftModel":
-    """Adapters are set into the model's own modules, so the paths run them without knowing."""
-    import peft
+def load_base(spec: Model, info: ModelInfo, dtype: torch.dtype, notify: Notify) -> tuple[PreTrainedModel, Any]:
+    """The model, and the PeftModel around it if the user passed one."""
+    attention = "eager" if getattr(info.config.get_text_config(), "attn_logit_softcapping", None) else None
+    if info.loaded is not None:
+        return _twin(info.loaded, dtype, attention)
+    with loading(f"the weights of {spec.name}"):
+        model, report = auto_class(info.config).from_pretrained(
+            spec.name, dtype=dtype, output_loading_info=True, attn_implementation=attention, **hub_arguments(spec)
+        )
+    missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    if missing:
+        raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
+    if any("lora_" in name for name in unused):
+        raise InputError(f"{spec.name} holds an adapter's weights that would go unused. Merge it before saving.")
+    if unused:
+        message = (
+            f"{spec.name} holds {counted(len(unused), 'weight')} that its class does not use, such as {unused[0]}."
+        )
+        notify(Finding("unused-weights", "warning", message, "They are left out of the trained model."))
+    return model, None
 
-    lora = recipe.model.lora
-    if lora is not None:
-        targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
-        if freezes_tower:
-            frozen = set(map(id, tower_weights(model)))
-            modules = model.named_modules()
-            config.exclude_modules = [name for name, part in modules if id(getattr(part, "weight", None)) in frozen]
-        with loading("a new adapter (model.lora.targets)"), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(recipe.run.seed, "adapter"))
-            return peft.PeftModelForCausalLM(model, config)
-    source = str(recipe.model.adapter)
-    with loading(f"the adapter {source} (model.adapter)"):
-        adapter = peft.PeftModel.from_pretrained(model, source, is_trainable=True, torch_device="cpu")
-    if adapter.active_peft_config.is_prompt_learning:
-        raise InputError(f"model.adapter is {source}, which tunes a prompt. Give a LoRA adapter.")
-    return adapter
+
+def _twin(loaded: Any, dtype: torch.dtype, attention: str | None) -> tuple[PreTrainedModel, Any]:
+    """New modules around the same tensors, so that the user's object stays as it is and takes no memory twice."""
+    from accelerate.hooks import remove_hook_from_module
+
+    if any(weight.is_meta for weight in loaded.parameters()):
+        raise InputError("Some of the model's weights are offloaded or not loaded. Load it without a device_map.")
+    is_adapted = hasattr(loaded, "get_base_model")
+    if not is_adapted and any("lora_" in name for name, _ in loaded.named_parameters()):
+        raise InputError("The model has LoRA layers, but is no PeftModel. Pass what peft.get_peft_model returned.")
+    memo = {}
+    for name, weight in loaded.named_parameters():
+        values = weight.data if "lora_" in name or "modules_to_save" in name else weight.data.to(dtype)
+        memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
+    twin = copy.deepcopy(loaded, memo)
+    remove_hook_from_module(twin, recurse=True)
+    model = twin.get_base_model() if is_adapted else twin
+    if attention or "flash" in str(model.config._attn_implementation):
+        model.set_attn_implementation(attention or "sdpa")
+    return model, twin if is_adapted else None
+
+
+def _adapter(model: PreTrainedModel, own: Any, recipe: Recipe, info: ModelInfo, notify: Notify) -> Adapter:
+    from steadyrl.model import adapters  # peft is slow to import
+
+    spec, has_embeddings = recipe.model, info.loaded is not None and _was_resized(model)
+    if spec.lora is not None:
+        peft_model = adapters.attach_new(model, spec, derive_seed(recipe.run.seed, "adapter"), notify)
+    elif str(spec.adapter).startswith(FROM_PYTHON):
+        peft_model = adapters.make_trainable(own)
+    else:
+        if own is not None:
+            own.unload()
+        peft_model, brings_embeddings = adapters.attach_saved(model, str(spec.adapter))
+        has_embeddings |= brings_embeddings
+    dropout = getattr(peft_model.active_peft_config, "lora_dropout", 0)
+    if dropout:
+        message = f"lora_dropout is {dropout:g}, and is not applied: the loss must score the policy that sampled."
+        notify(Finding("dropout-off", "note", message))
+    is_partly_frozen = not spec.trains_tower and any(weight.requires_grad for weight in tower_weights(model))
+    return Adapter(peft_model, has_embeddings, saves_only_trained=not (has_embeddings or is_partly_frozen))
+
+
+def _was_resized(model: PreTrainedModel) -> bool:
+    file = find_file(model.name_or_path, "config.json")
+    on_disk = text_part(json.loads(file.read_bytes())) if file else {}
+    return on_disk.get("vocab_size") not in (None, model.config.get_text_config().vocab_size)
+
+
+def _refuse_tokens_without_embeddings(model: PreTrainedModel, spec: Model, info: ModelInfo) -> None:
+    rows = model.config.get_text_config().vocab_size
+    tokens = [token for token, id_ in info.new_tokens.items() if id_ >= rows and token != info.tokenizer.pad_token]
+    if tokens:
+        raise InputError(
+            f"The tokenizer of {spec.adapter} (model.adapter) adds {counted(len(tokens), 'token')}, such as "
+            f"{tokens[0]}, and the adapter holds no embeddings for them. Save it with save_embedding_layers=True."
+        )
 
 
 def checkpoint_layers(model: PreTrainedModel) -> None:

@@ -1,6 +1,7 @@
 """How many sequences go through the model at once, and what happens when they do not fit."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.shape import Shape
-from steadyrl.model.cpu.host_memory import host_bytes
+from steadyrl.model.cpu.host import host_bytes
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.policy import Policy
 
@@ -21,9 +22,9 @@ T = TypeVar("T")
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(
-        sign in str(error) for sign in ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    )
+    # oneDNN says no more than that it "could not create a primitive".
+    signs = "out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc|could not (create|execute) a primitive$"
+    return isinstance(error, RuntimeError) and re.search(signs, str(error), re.MULTILINE) is not None
 
 
 @contextmanager

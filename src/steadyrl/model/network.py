@@ -1,6 +1,6 @@
 """A transformers model with its device and precision, cut into its vision tower, its layers and its output head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,23 +13,23 @@ from steadyrl.core.images import ImageRef
 from steadyrl.model.attention import Layout, at_least_float32
 from steadyrl.model.cpu import onednn_linear
 from steadyrl.model.cpu.activations import batch_invariant_activations, without_cheap_activations
-from steadyrl.model.cpu.host_memory import keep_freed_memory
-from steadyrl.model.tower import Tower, language_model
+from steadyrl.model.cpu.host import keep_freed_memory
+from steadyrl.model.parts import language_model
+from steadyrl.model.tower import Tower
 
 EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
 
 
 class Network:
-    def __init__(self, model: PreTrainedModel, compute_dtype: torch.dtype, tower: Tower | None = None) -> None:
-        self.model, self.tower = model, tower
+    def __init__(
+        self, model: PreTrainedModel, compute_dtype: torch.dtype, tower: Tower | None, banned_ids: Collection[int]
+    ) -> None:
+        self.model, self.tower, self._banned_ids = model, tower, banned_ids
         self.device: torch.device = model.device
         self.device_kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
-        self.attention_config = config if tower else model.config  # a tower keeps its own attention
-        self.layers: nn.Module = language_model(model) if tower else model.base_model
-        if self.layers is model:  # some text models keep the prefix of their multimodal parent
-            self.layers = getattr(model, "model", model)
+        self.layers = language_model(model)
         # A trained weight also has a gradient, optimiser state of twice its size, and perhaps a copy.
         self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
@@ -39,9 +39,15 @@ class Network:
         self._logit_cap = self._logit_cap or getattr(config, "logits_soft_cap", None)
         # Added to the logits wherever they are made, so that sampling and scoring cannot disagree on what is banned.
         self.ban: Tensor | None = None
-        if tower:
+        banned = [id_ for id_ in banned_ids if id_ < config.vocab_size]
+        if banned:
             self.ban = torch.zeros(config.vocab_size, device=self.device)
-            self.ban[[id_ for id_ in tower.reader.placeholder_ids if id_ < config.vocab_size]] = EXCLUDED
+            self.ban[banned] = EXCLUDED
+        # The id of an image's tokens, in a model where they all see each other.
+        self.two_way_image_id = tower.reader.image_id if tower and tower.is_seen_both_ways else None
+
+    def on(self, model: PreTrainedModel, compute_dtype: torch.dtype) -> "Network":
+        return Network(model, compute_dtype, self.tower and self.tower.on(model), self._banned_ids)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts of the weights are kept until the outermost of these blocks ends."""
@@ -74,9 +80,12 @@ class Network:
     def run_layers(self, ids: Tensor, images: Sequence[ImageRef] = (), **inputs: Any) -> Any:
         """`ids` is [rows, tokens], and `images` are those that it shows, in order."""
         with self.autocast():
-            return self.layers(
-                **(self.tower.embed(ids, images) if self.tower and images else {"input_ids": ids}), **inputs
-            )
+            if not (self.tower and images):
+                return self.layers(input_ids=ids, **inputs)
+            if self.two_way_image_id is not None and "layout" not in inputs:  # the whole model makes the masks for that
+                kinds = (ids == self.two_way_image_id).long()
+                return self.model.base_model(**self.tower.embed(ids, images), token_type_ids=kinds, **inputs)
+            return self.layers(**self.tower.embed(ids, images), **inputs)
 
     def run_packed(self, ids: Tensor, images: Sequence[ImageRef], positions: Tensor, layout: Layout) -> Tensor:
         """[tokens] of ids to [tokens, width]. The layout says which token sees which."""

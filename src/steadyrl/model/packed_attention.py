@@ -27,9 +27,9 @@ class PackedLayout:
     The keys and values that the segment `record` sees are kept in `recorded`, for later passes.
     """
 
-    def __init__(self, segments: Sequence[Segment], record: Segment | None = None) -> None:
+    def __init__(self, segments: Sequence[Segment], record: Segment | None, two_way_image_id: int | None) -> None:
         self._segments, self._record = segments, record
-        self._causal = CausalAttention()
+        self._causal = CausalAttention(two_way_image_id)
         self.recorded: KeysAndValues = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -47,47 +47,55 @@ class PackedLayout:
                 seen[segment] = k, v
             if segment is self._record:
                 self.recorded.setdefault(layer, (k, v))  # gradient checkpointing comes by twice
-            outputs.append(self._causal(q, k, v, options).transpose(1, 2))
+            outputs.append(self._causal(q, k, v, options, segment.ids if segment.images else ()).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
 
 class CausalAttention:
     """For the layers of one pass, which share its masks."""
 
-    def __init__(self) -> None:
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+    def __init__(self, two_way_image_id: int | None) -> None:
+        self._image_id = two_way_image_id
+        self._masks: dict[object, Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """The queries are the last tokens of the keys' sequence."""
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, ids: TokenIds) -> Tensor:
+        """The queries are the last tokens of the keys' sequence. `ids` are theirs if they show images, else empty."""
+        ids = () if self._image_id is None else ids
         queries, keys = query.shape[2], key.shape[2]
         window = options.window_tokens if options.window_tokens and options.window_tokens < keys else None
         explicit = options.soft_cap is not None or options.sinks is not None
-        flash = query.is_cuda and query.dtype == torch.bfloat16 and window is None
+        is_causal = window is None and not ids
+        flash = query.is_cuda and query.dtype == torch.bfloat16 and is_causal
         repeats = query.shape[1] // key.shape[1]
         if repeats > 1 and (explicit or not (query.is_cpu or flash)):  # the other kernels lack grouped heads
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         if explicit:
-            return _explicit(query, key, value, self._mask(query, keys, window), options)
-        square = queries == keys and window is None
+            return _explicit(query, key, value, self._mask(query, keys, window, ids), options)
+        square = queries == keys and is_causal
         mask: Tensor | None
         if square:
             mask = None
-        elif query.is_cuda and window is None:
+        elif query.is_cuda and is_causal:
             mask = causal_lower_right(queries, keys)
         else:
-            mask = self._mask(query, keys, window)
+            mask = self._mask(query, keys, window, ids)
         return scaled_dot_product_attention(
             query, key, value, mask, is_causal=square, scale=options.scale, enable_gqa=query.shape[1] != key.shape[1]
         )
 
-    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+    def _mask(self, query: Tensor, keys: int, window: int | None, ids: TokenIds) -> Tensor:
         queries = query.shape[2]
-        if (queries, keys, window) not in self._masks:
+        kind = queries, keys, window, ids
+        if kind not in self._masks:
             allowed = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+            if ids:
+                is_image = torch.tensor([id_ == self._image_id for id_ in ids], device=query.device)
+                texts_before = (~is_image).cumsum(0)  # the same for all tokens of one image
+                allowed[:, -queries:] |= is_image[:, None] & is_image & (texts_before[:, None] == texts_before)
             if window is not None:
                 allowed = allowed.triu(keys - queries - window + 1)
-            self._masks[queries, keys, window] = query.new_zeros(queries, keys).masked_fill(~allowed, -torch.inf)
-        return self._masks[queries, keys, window]
+            self._masks[kind] = query.new_zeros(queries, keys).masked_fill(~allowed, -torch.inf)
+        return self._masks[kind]
 
 
 def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:

@@ -63,7 +63,7 @@ class PackedRow:
     def run(self, record: Segment | None = None) -> tuple[Tensor, KeysAndValues]:
         """The last layer's states, [tokens, width], and the keys and values that the segment `record` saw."""
         network, segments = self._network, list(self._ends)
-        layout = PackedLayout(segments, record)
+        layout = PackedLayout(segments, record, network.two_way_image_id)
         ids = torch.tensor([token for segment in segments for token in segment.ids], device=network.device)
         positions = joined_positions([network.positions(one.ids, one.images) + one.first_position for one in segments])
         images = [image for segment in segments for image in segment.images]

@@ -17,9 +17,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    peft_model: "PeftModel"
+    has_embeddings: bool  # its base's, which differ from those on disk and so are saved with it
+    saves_only_trained: bool
+
+
+@dataclass(frozen=True)
 class Policy:
     network: Network
-    adapter: "PeftModel | None"
+    adapter: Adapter | None
     stock_attention: str  # the implementation that transformers would use
     shares_prefix: bool = False
     samples_with_cache: bool = True  # False only on the plain path, where the model's own cache is wrong
@@ -28,10 +35,13 @@ class Policy:
         """With gradients on, run the backward pass of each before asking for the next, and exhaust the iterator."""
         return (shared_prefix_passes if self.shares_prefix else plain_passes)(self.network, sequences, per_pass)
 
-    def on(self, model: PreTrainedModel, adapter: "PeftModel | None") -> "Policy":
+    def on(self, model: PreTrainedModel, adapter: Adapter | None) -> "Policy":
         """For another copy of the model, or for this one after it has moved."""
-        network = Network(model, self.network.compute_dtype, self.network.tower and self.network.tower.on(model))
-        return replace(self, network=network, adapter=adapter)
+        return replace(self, network=self.network.on(model, self.network.compute_dtype), adapter=adapter)
+
+    @property
+    def saves_only_trained(self) -> bool:
+        return self.adapter is not None and self.adapter.saves_only_trained
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.model.named_parameters() if weight.requires_grad}
@@ -56,7 +66,7 @@ class Policy:
     @contextmanager
     def as_stock(self) -> Iterator[nn.Module]:
         """The model exactly as transformers runs it."""
-        config = self.network.attention_config
+        config = self.network.config
         ours, config._attn_implementation = config._attn_implementation, self.stock_attention
         try:
             yield self.network.model

@@ -6,32 +6,16 @@ from typing import Any
 
 import torch
 from cachetools import LRUCache
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from steadyrl.core.episodes import Prompt, TokenIds
-from steadyrl.core.errors import InputError
 from steadyrl.core.images import ImageRef
-from steadyrl.model.cpu.host_memory import host_bytes
+from steadyrl.model.cpu.host import host_bytes
 from steadyrl.model.image_reader import ImageReader
+from steadyrl.model.parts import tower_weights
 
 CACHE_SHARE_OF_MEMORY = 1 / 8
-
-
-def language_model(model: PreTrainedModel) -> nn.Module:
-    for name in ("language_model", "text_model"):
-        found = getattr(model.base_model, name, None)
-        if isinstance(found, nn.Module):
-            return found
-    raise InputError(f"steadyrl cannot find the language model inside a {model.config.model_type} model.")
-
-
-def tower_weights(model: PreTrainedModel) -> list[nn.Parameter]:
-    """The vision encoder and its projection."""
-    text = {
-        id(weight) for part in (language_model(model), model.get_output_embeddings()) for weight in part.parameters()
-    }
-    return [weight for weight in model.parameters() if id(weight) not in text]
 
 
 class Tower:
@@ -40,6 +24,7 @@ class Tower:
         self._model: Any = model
         self._frozen = not any(weight.requires_grad for weight in tower_weights(model))
         self._rotates_in_3d = hasattr(model.base_model, "get_rope_index")
+        self.is_seen_both_ways = model.config.model_type == "gemma3"  # an image's tokens also see its later ones
         # On the host, where a step's images fit even if the device is full.
         size_bytes = int(host_bytes() * CACHE_SHARE_OF_MEMORY)
         self._kept: LRUCache[str, Tensor] = LRUCache(size_bytes, getsizeof=lambda features: features.nbytes)

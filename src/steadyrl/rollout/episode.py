@@ -10,6 +10,7 @@ from steadyrl.core.seeds import ReplySeed
 from steadyrl.inference.engine import Engine, Request
 from steadyrl.model.chat import Chat, UnusableImage
 from steadyrl.model.packing import common_length
+from steadyrl.model.replies import Reply
 from steadyrl.tasks.agents.episode_state import EpisodeState
 from steadyrl.tasks.agents.pool import EnvPool
 from steadyrl.tasks.agents.worker import ScoreRequest
@@ -40,9 +41,11 @@ class EpisodeRunner:
             shared_tokens = common_length(self.shared_prefix, prompt.ids[:-1])
             request = Request(prompt, seed, episode.sampling, shared_tokens, episode.group_id, episode.episode_id)
             turns.append(await self.engine.generate(request))
+        last = self.chat.replies.read(turns[-1], episode.sampling.stop_strings) if turns else Reply("", None)
         if isinstance(episode.start, Prompt):
-            return Episode(tuple(turns), self.chat.decode(turns[0].spoken_ids))
-        return Episode(tuple(turns), episode.start.answer(), play=episode.start.play())
+            return Episode(tuple(turns), last.text, message=last.message)
+        answer = episode.start.answer()
+        return Episode(tuple(turns), answer, play=episode.start.play(), message=last.message if answer else None)
 
     async def _prompts(self, episode: EpisodeRequest, turns: Sequence[Turn]) -> AsyncIterator[Prompt]:
         """`turns` has gained the reply to each prompt by the time that the next is asked for."""
@@ -54,7 +57,7 @@ class EpisodeRunner:
         state.begin(await self.pool.call(slot, state.reset))
         while prompt := self._next_prompt(state, turns, episode.sampling):
             yield prompt
-            step = state.act(self.chat.decode(turns[-1].spoken_ids))
+            step = state.act(self.chat.replies.read(turns[-1], episode.sampling.stop_strings).text)
             if step:
                 state.observe(await self.pool.call(slot, step))
         self.engine.release(episode.episode_id)

@@ -7,9 +7,7 @@ from itertools import takewhile
 
 from steadyrl.core.concurrency import on_main_thread, on_new_thread
 from steadyrl.core.episodes import Group
-from steadyrl.tasks.isolation import timed_out
-from steadyrl.tasks.rewards.records import Call, Failure, Score
-from steadyrl.tasks.rewards.runners import LocalRunner, as_failure
+from steadyrl.tasks.rewards.records import Failure, Score
 from steadyrl.tasks.rewards.scorer import Scorer, StartedReward
 
 EarlyScores = dict[str, list[Score] | Failure]  # by the reward's name
@@ -30,7 +28,8 @@ async def score_early(
             call = scorer.make_call(finished, steps_done, total_steps)
             if call is None:
                 continue
-            result = await _score(reward, replace(call, seed=None) if scores else call)
+            on_its_thread = on_main_thread if reward.runner.needs_main_thread else on_new_thread
+            result = await on_its_thread(reward.score, replace(call, seed=None) if scores else call)
             if isinstance(result, Failure):
                 index = result.sample_index
                 return result if index is None else replace(result, sample_index=len(scores) + index)
@@ -39,15 +38,3 @@ async def score_early(
 
     rewards = {reward.spec.name: reward for reward in scorer.rewards if reward.overlaps}
     return dict(zip(rewards, await asyncio.gather(*map(scores_of, rewards.values())), strict=True))
-
-
-async def _score(reward: StartedReward, call: Call) -> list[Score] | Failure:
-    if reward.runner.needs_main_thread:
-        return await on_main_thread(reward.score, call)
-    # A process keeps its own deadline. An async function in this one has none away from the main thread.
-    seconds = reward.timeout_seconds(call)
-    try:
-        async with asyncio.timeout(seconds if isinstance(reward.runner, LocalRunner) else None):
-            return await on_new_thread(reward.score, call)
-    except TimeoutError:
-        return as_failure(timed_out(seconds))

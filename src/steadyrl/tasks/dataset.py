@@ -8,10 +8,12 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from steadyrl.core.episodes import Task
-from steadyrl.core.errors import InputError, did_you_mean
+from steadyrl.core.errors import InputError, RunError, did_you_mean
+from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Data
 from steadyrl.tasks.messages import TaskMaker
 from steadyrl.tasks.rows import MAX_ROW_DEPTH, Row, folded
@@ -20,26 +22,31 @@ from steadyrl.tasks.sources import read_rows, source_folder
 
 class TaskSet:
     def __init__(self, tasks: Iterable[Task]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
+        with _writing_rows():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as this object
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
         # Each column, with the place of the first row that has no value for it.
         self.first_gaps: dict[str, str | None] = {}
         self.has_images = False
+        self.doubts: list[Finding] = []  # about how the source was read; the first of each kind
         digest = hashlib.sha256()
         first_place = None
         for task in tasks:
             try:
-                size_bytes = self._file.write(pickle.dumps(task))
+                pickled = pickle.dumps(task)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"{task.place}: a value cannot be stored ({error}). Use plain data.") from None
-            self._offsets.append(self._offsets[-1] + size_bytes)
+            with _writing_rows():
+                unwritten = memoryview(pickled)
+                while unwritten:
+                    unwritten = unwritten[self._file.write(unwritten) :]
+            self._offsets.append(self._offsets[-1] + len(pickled))
             content = [task.messages, task.columns, *(image.digest for image in task.images)]
             digest.update(json.dumps(content, default=_digest, skipkeys=True).encode())
             self.has_images |= bool(task.images)
             self._note_gaps(task, first_place)
             first_place = first_place or task.place
-        self._file.flush()
         self.fingerprint = digest.hexdigest()[:16]
 
     def _note_gaps(self, task: Task, first_place: str | None) -> None:
@@ -61,11 +68,30 @@ class TaskSet:
         return (self[position] for position in range(len(self)))
 
 
+@contextmanager
+def _writing_rows() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot keep the rows in a temporary file: {error.strerror}. Free some space, or set TMPDIR to a folder "
+            "with room for twice the data's size."
+        ) from None
+
+
 def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool = False) -> TaskSet:
     """Read and check every row once."""
     make_task = TaskMaker(data, source_folder(source), agent)
-    rows = read_rows(source, data, make_task.wanted_columns, objects, agent)
-    if not (tasks := TaskSet(make_task(index, _shallow(row)) for index, row in enumerate(rows))):
+    doubts: dict[str, Finding] = {}
+
+    def checked_tasks() -> Iterator[Task]:
+        for index, row in enumerate(read_rows(source, data, make_task.wanted_columns, objects, agent)):
+            doubts.update({doubt.rule: doubt for doubt in reversed(row.doubts) if doubt.rule not in doubts})
+            yield make_task(index, _shallow(row))
+
+    tasks = TaskSet(checked_tasks())
+    tasks.doubts = list(doubts.values())
+    if not tasks:
         raise InputError(f"{source} holds no rows. Add at least one task.")
     if data.image_column and folded(data.image_column) not in tasks.first_gaps:
         hint = did_you_mean(data.image_column, tasks.first_gaps)

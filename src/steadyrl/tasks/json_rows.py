@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,16 @@ def _document(path: Path, prompt_column: str) -> Iterator[Row]:
 
 
 def _unwrapped(document: dict[str, Any], prompt_column: str) -> list[Any]:
-    """The rows of `{"data": [rows]}` or of `{"prompt": [...], "answer": [...]}`; anything else is a single row."""
+    """The rows of `{"data": [rows]}`, of `{"prompt": [...]}` or of pandas' layouts; anything else is a single row."""
+    if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:
+        with suppress(TypeError, ValueError):
+            return [dict(zip(document["columns"], cells, strict=True)) for cells in document["data"]]
+    if document and all(isinstance(value, dict) and value for value in document.values()):
+        labels = list(next(iter(document.values())))
+        if all(prompt_column in value for value in document.values()) or all(map(str.isdecimal, document)):
+            return list(document.values())
+        if "role" not in labels and all(list(column) == labels for column in document.values()):
+            return [{name: column[label] for name, column in document.items()} for label in labels]
     lists = [value for value in document.values() if isinstance(value, list) and value]
     if any(isinstance(items[0], dict) and "role" in items[0] for items in lists):
         return [document]

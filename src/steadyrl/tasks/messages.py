@@ -1,21 +1,16 @@
 """The one place where a row becomes messages, for training, evaluation and verification alike."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
-
-import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from steadyrl.core.episodes import Message, Task
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.recipe import Data
-from steadyrl.core.recipe_file import names_a_template_file
-from steadyrl.core.text import excerpt, read_text
+from steadyrl.core.text import excerpt
 from steadyrl.tasks.agents.rules import check_agent_task
+from steadyrl.tasks.cells import as_prompt
+from steadyrl.tasks.fillers import is_absent, without_padded_keys
 from steadyrl.tasks.placeholders import (
     IMAGE_TYPES,
     MARKER,
@@ -25,6 +20,7 @@ from steadyrl.tasks.placeholders import (
     looks_like_an_image,
     place_images,
 )
+from steadyrl.tasks.row_template import RowTemplate, template_source
 from steadyrl.tasks.rows import Row, folded
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -32,23 +28,22 @@ _GOAL_COLUMNS = ("instruction", "goal", "name")
 _AGENT_COLUMNS = ("id", "seed", "page", "max_turns")  # enough to tell the header of a table without prompts
 
 
-def template_source(setting: str) -> str:
-    return read_text(Path(setting)) if names_a_template_file(setting) else setting
-
-
 class TaskMaker:
     """For an `agent`, a row may have no prompt, since the environment can state the goal."""
 
     def __init__(self, data: Data, folder: Path, agent: bool) -> None:
         self._data, self._folder, self._agent = data, folder, agent
-        self._template: jinja2.Template | None = None
-        self._needs_prompt = not agent
+        self._template = None if data.template is None else RowTemplate(data.template)
+        self._needs_prompt = not (agent or self._template)
         self._prompt_columns = [data.prompt_column, *(_GOAL_COLUMNS if agent else ())]
         self.wanted_columns = {*self._prompt_columns, *(_AGENT_COLUMNS if agent else ())}
-        if data.template is not None:
-            self._template, variables = _compile(template_source(data.template))
-            self._needs_prompt = False
-            self.wanted_columns |= variables - {"content"}
+        if self._template:
+            self.wanted_columns |= self._template.variables - {"content"}
+        if data.chat_template is not None and "messages" not in template_source(data.chat_template):
+            raise InputError(
+                f"data.chat_template is {excerpt(data.chat_template)}, which never reads `messages`, so every prompt "
+                "would be the same. Give the template's Jinja text, or the name of a .jinja file."
+            )
 
     def __call__(self, index: int, row: Row) -> Task:
         try:
@@ -57,9 +52,12 @@ class TaskMaker:
             raise InputError(f"{row.place}: {error}") from None
 
     def _task(self, index: int, row: Row) -> Task:
-        columns = {folded(name): value for name, value in row.values.items()} | dict(row.values)
+        values = {name: None if is_absent(value) else value for name, value in row.values.items()}
+        columns = {folded(name): value for name, value in values.items()} | values
         given = self._take_images(columns)
-        prompt = self._prompt(columns)
+        # Rewards get their columns as they are stored, since they may look a padded key up.
+        shown = {name: without_padded_keys(value) for name, value in columns.items()} if row.is_padded else columns
+        prompt = self._prompt(shown)
         messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
         slots: list[Any] = []
         if isinstance(prompt, list):
@@ -69,7 +67,7 @@ class TaskMaker:
             last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
             if last is None:
                 raise ValueError("data.template rewrites the last user message, and this prompt has none. Add one.")
-            content = _fill(self._template, messages[last]["content"], columns)
+            content = self._template.fill(messages[last]["content"], shown)
             messages[last] = {**messages[last], "content": content}
             prompt = content if prompt is None else prompt
         if prompt is None and (self._agent or given):
@@ -83,6 +81,8 @@ class TaskMaker:
         images = place_images(messages, _slots(messages, slots), given) if given or slots else []
         folder = Path(self._data.image_folder or row.folder or self._folder)
         columns.pop("prompt", None)
+        if self._data.as_messages and isinstance(prompt, str):
+            prompt = list(messages)
         return Task(index, row.place, prompt, tuple(messages), columns, load_images(images, folder))
 
     def _take_images(self, columns: dict[str, Any]) -> list[Any]:
@@ -103,37 +103,13 @@ class TaskMaker:
                 f"the row has no {name!r} column. Add it, or set data.prompt_column. {did_you_mean(name, columns)}"
             )
         prompt = next((columns[key] for key in keys if columns[key] is not None), None)
-        if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt:
-            with suppress(ValueError, RecursionError):  # a table can hold messages only as JSON text
-                prompt = json.loads(prompt)
+        if isinstance(prompt, str):
+            prompt = as_prompt(prompt)
         if isinstance(prompt, list | tuple):
             return list(prompt)
         if prompt is None or isinstance(prompt, str):
             return prompt
         raise ValueError(f"{name} is {excerpt(prompt)}, but should be text or a list of messages.")
-
-
-def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
-    environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
-    try:
-        template = environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"data.template is not valid Jinja, on its line {error.lineno}: {error.message}") from None
-    if not (variables := jinja2.meta.find_undeclared_variables(environment.parse(source))):
-        raise InputError(
-            f"data.template is {excerpt(source)}, which uses no column, so every task would be the same. "
-            "Write {{ content }} where the prompt belongs, or give the name of a .jinja file."
-        )
-    return template, variables
-
-
-def _fill(template: jinja2.Template, content: str | None, columns: Mapping[str, Any]) -> str:
-    given = {} if content is None else {"content": content, "prompt": content}
-    try:
-        # An empty cell is left undefined, or it would be rendered as the word None.
-        return template.render({name: value for name, value in columns.items() if value is not None} | given)
-    except Exception as error:  # a template is the user's code
-        raise ValueError(f"data.template fails here: {error}. The row's columns are {', '.join(columns)}.") from None
 
 
 def _paths_only(cell: Any) -> Any:

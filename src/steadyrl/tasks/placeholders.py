@@ -1,15 +1,13 @@
 """Finds a row's images, and gives each its place in the messages."""
 
-import ast
-import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 from steadyrl.core.images import ImageRef
 from steadyrl.core.text import counted
+from steadyrl.tasks.cells import structured
 from steadyrl.tasks.images import MAX_IMAGES_PER_ROW, to_image_ref
 
 MARKER = "<image>"  # as EasyR1, verl and LLaVA write an image's place in text
@@ -25,11 +23,7 @@ def inline_image(part: Mapping[str, Any]) -> Any:
 def listed(cell: Any) -> list[Any]:
     """The images in one cell, which may hold none, one or several."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):  # a table can hold a list only as JSON text
-            cell = json.loads(cell)
-    if isinstance(cell, str) and cell.startswith("['") and len(cell) < 100_000:
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # as pandas writes one
-            cell = ast.literal_eval(cell)
+        cell = structured(cell)
     items = cell if isinstance(cell, list | tuple) else [cell]
     return [item for item in items if not _is_blank(item)]
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from steadyrl.core.findings import Finding
+
 MAX_ROW_CHARACTERS = 64_000_000
 MAX_ROW_DEPTH = 64
 
@@ -14,6 +16,8 @@ class Row:
     place: str
     values: Mapping[str, Any]
     folder: Path | None = None  # where its relative paths start, if not beside the data source
+    is_padded: bool = False  # it came through Arrow, whose dicts also hold the keys of other rows
+    doubts: tuple[Finding, ...] = ()
 
 
 def folded(column: str) -> str:

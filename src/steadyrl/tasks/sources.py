@@ -9,6 +9,7 @@ from steadyrl.core.errors import InputError, did_you_mean, first_line
 from steadyrl.core.recipe import FROM_PYTHON, Data
 from steadyrl.core.recipe_file import DATA_SUFFIXES, TASK_SUFFIXES
 from steadyrl.core.text import excerpt
+from steadyrl.tasks.fillers import frame_rows
 from steadyrl.tasks.json_rows import read_json
 from steadyrl.tasks.rows import Row
 from steadyrl.tasks.tables import read_table
@@ -24,15 +25,22 @@ def read_rows(
     if source.startswith(FROM_PYTHON):
         if source not in objects:
             raise InputError("This recipe's rows came from Python. Pass them again, or point data.train at a file.")
-        return _numbered(_undecoded(objects[source]), "data" + source.removeprefix(FROM_PYTHON).replace(":", "."))
+        rows, name = objects[source], "data" + source.removeprefix(FROM_PYTHON).replace(":", ".")
+        if hasattr(rows, "iterrows"):  # a pandas frame iterates over its column names
+            return _numbered(frame_rows(rows), name)
+        return _numbered(_undecoded(rows), name, is_padded=hasattr(rows, "cast_column"))
     path = Path(source)
     if path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
         return _read_file(path, data, wanted)
     if path.is_file():
         raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
     if path.is_dir() and (files := task_files(path, agent)):
-        return (row for file in files for row in read_yaml(file))
+        return (row for file in files for row in read_yaml(file, _text_columns(data, wanted)))
     return _numbered(_undecoded(_load_dataset(source, data.subset)), source)
+
+
+def _text_columns(data: Data, wanted: Collection[str]) -> set[str]:
+    return {*wanted, data.answer_column, "ground_truth", "solution"}
 
 
 def source_folder(source: str) -> Path:
@@ -75,7 +83,7 @@ def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]
         case ".csv" | ".tsv":
             return read_table(path, wanted)
         case ".yaml" | ".yml":
-            return read_yaml(path)
+            return read_yaml(path, _text_columns(data, wanted))
         case ".parquet":
             return _numbered(_parquet_rows(path), str(path))
         case _:
@@ -126,8 +134,8 @@ def _load_dataset(source: str, subset: str | None) -> Iterable[Any]:
     return rows
 
 
-def _numbered(rows: Iterable[Any], source: str) -> Iterator[Row]:
+def _numbered(rows: Iterable[Any], source: str, is_padded: bool = True) -> Iterator[Row]:
     for number, values in enumerate(rows, start=1):
         if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
             raise InputError(f"{source} row {number}: a row should be a dict of columns, not {excerpt(values)}.")
-        yield Row(f"{source} row {number}", dict(values))
+        yield Row(f"{source} row {number}", dict(values), is_padded=is_padded)

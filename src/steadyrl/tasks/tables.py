@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from steadyrl.core.errors import InputError, did_you_mean
+from steadyrl.core.findings import Finding
 from steadyrl.core.text import counted, excerpt, open_text
 from steadyrl.tasks.rows import MAX_ROW_CHARACTERS, Row, folded
 
@@ -43,7 +44,21 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[Row]:
                     f"{place}: the row has {counted(len(cells), 'cell')} and the header has {len(header)}. "
                     f"Fill in or remove the row, and quote any cell that holds {separator!r}."
                 )
-            yield Row(place, {name: cell.strip(" \xa0") for name, cell in zip(header, cells, strict=False) if name})
+            values = {name: cell.strip(" \xa0") for name, cell in zip(header, cells, strict=False) if name}
+            yield Row(place, values, doubts=_merged_rows(place, cells[: len(header)], separator))
+
+
+def _merged_rows(place: str, cells: list[str], separator: str) -> tuple[Finding, ...]:
+    """A quote that opens a cell by accident swallows every line up to the next quote. Each of them is a whole row."""
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    if len(lines) < 2 or len(cells) < 2 or any(line.count(separator) != len(cells) - 1 for line in lines):
+        return ()
+    message = f"{place}: a quote opens a cell that runs over {len(lines)} lines, each of which looks like a row."
+    fix = 'If they are rows, put quotes around each cell that holds one, and write that quote as "".'
+    if separator == "\t":
+        raise InputError(f"{message} {fix} If they are one cell, save the data as JSON Lines.")
+    is_prose = any(f"{separator} " in cell for cell in cells if "\n" in cell)
+    return () if is_prose else (Finding("stray-quote", "warning", message, fix),)
 
 
 def _find_header(path: Path, head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:

@@ -1,17 +1,26 @@
 """Turns the arguments of the Python functions into a Recipe and the objects that no recipe can hold."""
 
+import json
+import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.fields import Section
-from steadyrl.core.recipe import FROM_PYTHON, Recipe
+from steadyrl.core.recipe import FROM_PYTHON, TOKENIZER_OBJECT, Recipe
 from steadyrl.core.recipe_file import load_recipe
+from steadyrl.core.run_folder import RunFolder
+from steadyrl.core.text import excerpt
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe | None
+
+_NOT_LORA_OPTIONS = (
+    *("r", "lora_alpha", "target_modules", "task_type", "inference_mode"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,12 @@ class Job:
     file: Path | None
 
 
-def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[str, Any]) -> Job:
-    objects: dict[str, Any] = {}
+def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[str, Any], tokenizer: Any = None) -> Job:
+    if not (tokenizer is None or hasattr(tokenizer, "apply_chat_template")):
+        raise InputError(f"tokenizer is {excerpt(tokenizer)}. Pass a loaded tokenizer or processor.")
+    objects: dict[str, Any] = {} if tokenizer is None else {TOKENIZER_OBJECT: tokenizer}
     file = Path(source) if isinstance(source, str | os.PathLike) else None
-    if file and (file / "run.json").is_file():  # a run folder stands for its recipe
+    if file and RunFolder(file).holds_a_run:  # a run folder stands for its recipe
         file = file / "recipe.yaml"
     layers = [sections] if file or source is None else [source, sections]
     settings = [_settings(_plain(layer), objects) for layer in layers]
@@ -41,6 +52,8 @@ def _plain(value: Any) -> Any:
 
 def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, Any]:
     settings = dict(given)
+    if not isinstance(settings.get("model"), str | None):
+        settings["model"] = _model(settings["model"], objects)
     if "data" in settings:
         data = settings["data"] = (
             dict(settings["data"]) if isinstance(settings["data"], Mapping) else {"train": settings["data"]}
@@ -55,6 +68,45 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
     if settings.get("env") is not None:
         settings["env"] = _env(settings["env"], objects)
     return settings
+
+
+def _model(given: Any, objects: dict[str, Any]) -> Any:
+    model = dict(given) if isinstance(given, Mapping) else {"name": given}
+    loaded, lora = model.get("name"), model.get("lora")
+    if hasattr(loaded, "named_parameters"):
+        if not hasattr(loaded, "config"):
+            raise InputError(
+                f"model is a {type(loaded).__name__}. Pass a transformers model or a PeftModel, unwrapped."
+            )
+        model["name"] = f"{FROM_PYTHON}:model"
+        objects[model["name"]] = loaded
+    if hasattr(loaded, "get_base_model"):
+        if lora or model.get("adapter"):
+            raise InputError("model is a PeftModel, whose own adapter is trained. Remove model.lora and model.adapter.")
+        model |= {"adapter": f"{FROM_PYTHON}:adapter", "lora": None}
+    if hasattr(lora, "peft_type"):
+        model["lora"] = _lora(lora)
+    return model
+
+
+def _lora(config: Any) -> dict[str, Any]:
+    """A peft.LoraConfig as the recipe's section. Its other settings are kept if they are not at their defaults."""
+    if type(config).__name__ != "LoraConfig":
+        raise InputError(f"model.lora is a {type(config).__name__}. Give a peft.LoraConfig.")
+    values, defaults = config.to_dict(), type(config)().to_dict()
+    names = [field.name for field in fields(config) if field.name not in _NOT_LORA_OPTIONS]
+    options = {name: values[name] for name in names if values.get(name) != defaults.get(name)}
+    section = {"rank": config.r, "alpha": math.ceil(config.lora_alpha), "targets": ["all-linear"]}
+    if config.lora_alpha % 1:
+        options["lora_alpha"] = config.lora_alpha
+    if isinstance(config.target_modules, set | list | tuple) and config.target_modules:
+        section["targets"] = sorted(config.target_modules)
+    elif config.target_modules != "all-linear":  # a regular expression, or None for peft's own choice
+        options["target_modules"] = config.target_modules
+    try:
+        return section | {"options": json.loads(json.dumps(options, default=sorted))}
+    except TypeError:
+        raise InputError(f"The LoraConfig's settings cannot be saved with the run: {excerpt(options, 200)}.") from None
 
 
 def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
@@ -73,11 +125,6 @@ def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rows(rows: Any, key: str) -> Any:
-    if hasattr(rows, "iterrows"):  # a pandas frame iterates over its column names
-        records = rows.to_dict("records")
-        return [
-            {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()} for row in records
-        ]
     if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
         raise InputError(f"data.{key} is a {type(rows).__name__}. Give a path, a list of dicts or a datasets.Dataset.")
     return rows
@@ -85,7 +132,8 @@ def _rows(rows: Any, key: str) -> Any:
 
 def _reward(entry: Any, objects: dict[str, Any]) -> Any:
     entry = {"function": entry} if callable(entry) else entry
-    if not (isinstance(entry, Mapping) and callable(function := entry.get("function"))):
+    function = entry.get("function") if isinstance(entry, Mapping) else None
+    if not callable(function):
         return entry
     return {"name": _name(function), **entry, "function": _stand_in(function, objects)}
 

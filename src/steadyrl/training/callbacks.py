@@ -1,15 +1,16 @@
 """The events of a run. The terminal display and the trackers are callbacks like any of the user's."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from steadyrl.core.episodes import Group, Prompt
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, StopTraining
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
-from steadyrl.core.recipe import Recipe
-from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.recipe import Recipe, Run
+from steadyrl.core.results import Evaluation, Example, RunResult
 from steadyrl.core.text import excerpt
 
 Metrics = Mapping[str, float | None]
@@ -26,6 +27,24 @@ class ModelPlan:
     sees_images: bool = False
 
 
+@dataclass(frozen=True)
+class TrainedWeights:
+    count: int
+    total: int
+    adapted: tuple[str, ...]  # the kinds of module that have an adapter, or that it trains whole
+
+
+def shown_examples(step: int, groups: Sequence[Group], run: Run) -> list[Example]:
+    """The best and the worst rollout of each group in turn, at the first step and every `run.show_every` steps."""
+    if step > 1 and step % run.show_every:
+        return []
+    examples = []
+    for group in groups[: run.shown_completions]:
+        ranked = sorted(group.episodes, key=lambda episode: -math.inf if episode.reward is None else episode.reward)
+        examples += [Example.of(group.task, episode) for episode in ranked[-1:] + ranked[:-1][:1]]
+    return examples[: run.shown_completions]
+
+
 class Callback:
     """Subclass this and override the events that you want. An exception in one ends the run, after a checkpoint."""
 
@@ -34,6 +53,9 @@ class Callback:
 
     def on_model_plan(self, model_plan: ModelPlan) -> None:
         """The weights are about to load."""
+
+    def on_model_loaded(self, trained: TrainedWeights) -> None:
+        """The weights have loaded."""
 
     def on_start(self, folder: Path, steps_done: int) -> None:
         """Training is about to begin, or to resume after `steps_done` steps."""
@@ -59,7 +81,7 @@ class Callback:
 
 class Callbacks:
     def __init__(self, callbacks: Iterable[Callback]) -> None:
-        self._callbacks = list(callbacks)
+        self._callbacks, self.stop_requested = list(callbacks), False
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise InputError(
@@ -71,7 +93,10 @@ class Callbacks:
 
     def tell(self, event: Callable[[Callback], None]) -> None:
         for callback in self._callbacks:
-            event(callback)
+            try:
+                event(callback)
+            except StopTraining:
+                self.stop_requested = True
 
     def notify(self, finding: Finding) -> None:
         self.tell(lambda callback: callback.on_finding(finding))

@@ -8,14 +8,17 @@ from pathlib import Path
 from torch.distributed.checkpoint.api import CheckpointException
 
 from steadyrl.backends.backend import Backend
-from steadyrl.core.errors import InputError, RunError, first_line
-from steadyrl.core.files import folder_written_atomically, remove_folder, to_json
-from steadyrl.core.run_folder import RunFolder, read_versioned
+from steadyrl.core.errors import InputError, RunError, SteadyError, first_line
+from steadyrl.core.files import file_checksum, folder_written_atomically, remove_folder, to_json
+from steadyrl.core.findings import Finding
+from steadyrl.core.run_folder import DamagedFile, RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
+from steadyrl.model.export import export
 from steadyrl.model.weights import save_weights
 from steadyrl.tasks.order import Cursor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+NOTABLE_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,27 +39,43 @@ class Checkpoints:
             "counters": asdict(self._backend.updates.counters),
             "trainer": self._recipe.run.trainer,
         }
+        backend, chat = self._backend, self._backend.config.chat
         with _writing(self._folder.checkpoint(progress.steps_done)) as draft:
-            self._save_weights(draft, merge_adapter=False)
-            self._backend.save_optimizer(draft)
+            with backend.whole_policy(backend.policy.saves_only_trained) as policy:
+                save_weights(policy, draft, chat.stop_ids)
+            chat.save(draft)
+            backend.save_optimizer(draft)
+            files = (path for path in sorted(draft.rglob("*")) if path.is_file())
+            state["checksums"] = {str(path.relative_to(draft)): file_checksum(path) for path in files}
             (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
 
     def save_final(self) -> None:
-        with _writing(self._folder.final) as draft:
-            self._save_weights(draft, merge_adapter=self._recipe.model.export == "merged")
-
-    def _save_weights(self, path: Path, merge_adapter: bool) -> None:
-        only_trained = self._backend.policy.adapter is not None and not merge_adapter
-        with self._backend.whole_policy(only_trained) as policy:
-            save_weights(policy, path, merge_adapter)
-        self._backend.config.chat.save(path)
+        config, final = self._backend.config, self._folder.final
+        with _writing(final) as draft, self._backend.whole_policy(only_trained=False) as policy:
+            comparison = export(policy, self._recipe.model, config.info, config.chat, draft)
+            if comparison.problem:
+                raise RunError(
+                    f"What was written as {final} does not load as the model that was trained: {comparison.problem}. "
+                    f"It is removed. The trained weights are whole in {self._folder.checkpoints}. To export them "
+                    "otherwise, add --resume and change model.export or model.export_dtype."
+                )
+        if self._recipe.model.export_dtype and comparison.error > NOTABLE_ROUNDING:
+            message = f"Rounding to model.export_dtype moves the logits of {final.name}/ by {comparison.error:.1%}."
+            config.notify(Finding("export-rounded", "note", message, "The last checkpoint has the exact weights."))
 
     def restore_last(self) -> Progress:
         steps = self._folder.saved_steps()
         if not steps:
             return Progress()
         path = self._folder.checkpoint(steps[-1])
-        state = read_versioned(path / "state.json", FORMAT_VERSION)
+        try:
+            state = read_versioned(path / "state.json", FORMAT_VERSION, ("step", "cursor", "counters"))
+            for name, checksum in state.get("checksums", {}).items():  # formats 1 and 2 have none
+                if not (path / name).is_file() or file_checksum(path / name) != checksum:
+                    raise DamagedFile(f"{path} is damaged: {name} is not as it was written.")
+        except DamagedFile as error:
+            fallback = f"to go on from step {steps[-2]}" if len(steps) > 1 else "to start again from step 0"
+            raise InputError(f"{error} Restore it from a copy, or remove {path} {fallback}.") from None
         trainer = state.get("trainer", "steadyrl")
         if trainer != self._recipe.run.trainer:
             raise InputError(
@@ -66,7 +85,7 @@ class Checkpoints:
         try:
             self._backend.restore_weights(path)
             self._backend.restore_optimizer(path)
-        except (InputError, CheckpointException) as error:
+        except (InputError, OSError, CheckpointException) as error:
             raise InputError(
                 f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
                 "Resume with the model that the run began with, "
@@ -90,8 +109,8 @@ def _writing(path: Path) -> Iterator[Path]:
     try:
         with folder_written_atomically(path) as draft:
             yield draft
-    except RunError:  # a lost rank
-        raise
+    except SteadyError as error:  # such as a lost rank
+        raise RunError(str(error)) from error
     except (Exception, CheckpointException) as error:  # each library has its own way of reporting a full disk
         raise RunError(
             f"Cannot write {path}: {_cause(error)}\nEarlier checkpoints are whole. Free some space, then add --resume."

@@ -4,6 +4,7 @@ import os
 import textwrap
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -12,15 +13,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from steadyrl.core.agent import EnvSpec
+from steadyrl.core.episodes import Group
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable
 from steadyrl.core.vllm import Vllm
-from steadyrl.training.callbacks import Callback, Metrics, ModelPlan
+from steadyrl.training.callbacks import Callback, Metrics, ModelPlan, TrainedWeights, shown_examples
 
 MAX_REPEATS_OF_A_FINDING = 3
+SHOWN_COMPLETION_CHARACTERS = 600
 
 
 class _Console(Console):
@@ -54,14 +57,11 @@ class Printer(Callback):
 class Display(Printer):
     def __init__(self) -> None:
         super().__init__()
-        self._steps = self._prompt_characters = 0
-        self._trains_tower = False
         self._bar: Progress | None = None
         self._step_times: deque[float] = deque(maxlen=20)
 
     def on_plan(self, recipe: Recipe, plan: Plan) -> None:
-        self._steps, self._prompt_characters = plan.steps, recipe.run.shown_prompt_characters
-        self._trains_tower = bool(recipe.model.vision and recipe.model.vision.train)
+        self._steps, self._recipe = plan.steps, recipe
         self.say("Plan", "bold")
         for label, value in plan_lines(recipe, plan):
             self._plan_line(label, value)
@@ -73,18 +73,28 @@ class Display(Printer):
             "attention", f"plain path: {reason}" if reason else "shared prefix: each prompt is computed once"
         )
         if model_plan.sees_images:
-            tower = "trained" if self._trains_tower else "frozen: each image is encoded once"
+            tower = "trained" if self._recipe.model.trains_tower else "frozen: each image is encoded once"
             self._plan_line("vision tower", tower)
-        if self._prompt_characters:
-            sizes = counted(len(prompt.ids), "token") + (
-                f", {counted(len(prompt.images), 'image')}" * bool(prompt.images)
+        characters = self._recipe.run.shown_prompt_characters
+        if characters:
+            sizes = counted(len(prompt.ids), "token") + f", {counted(len(prompt.images), 'image')}" * bool(
+                prompt.images
             )
             self.say(f"\nFirst prompt, as the model sees it ({sizes})", "bold")
-            self.say(prompt.text[: self._prompt_characters].removesuffix("\n"), "cyan")
-            rest = len(prompt.text) - self._prompt_characters
-            if rest > 0:
-                self.say(f"[{counted(rest, 'more character')}; raise run.shown_prompt_characters to see them]", "dim")
+            advice = "; raise run.shown_prompt_characters to see them"
+            self.say(both_ends(prompt.text, characters, advice).removesuffix("\n"), "cyan")
         self.say()
+
+    def on_model_loaded(self, trained: TrainedWeights) -> None:
+        share = "all" if trained.count == trained.total else f"{trained.count:,} of"
+        where = f", by an adapter on {', '.join(trained.adapted)}" if trained.adapted else ""
+        self.say(f"Trained: {share} {trained.total:,} weights{where}")
+
+    def on_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        for example in shown_examples(step, groups, self._recipe.run):
+            self.say(textwrap.indent(both_ends(example.prompt, 200), "  "), "cyan")
+            completion = textwrap.indent(both_ends(example.completion, SHOWN_COMPLETION_CHARACTERS), "    ")
+            self.say(f"    [reward {number(example.reward, 2)}]\n{completion}")
 
     def _plan_line(self, label: str, value: str) -> None:
         self.say(f"  {label:<18} {value}")
@@ -137,6 +147,14 @@ class Display(Printer):
                     self.say(f"    before ({number(old.reward, 2)}): {excerpt(old.completion, 200)}")
                     self.say(f"    after  ({number(new.reward, 2)}): {excerpt(new.completion, 200)}")
         self.say(f"\nFinished {counted(result.steps, 'step')}. The model is in {result.final}", "green")
+
+
+def both_ends(text: str, characters: int, advice: str = "") -> str:
+    """The end matters as much as the start: it is where a prompt hands over to the model, and a reply answers."""
+    if len(text) <= characters:
+        return text
+    left_out = f"[{counted(len(text) - characters, 'more character')}{advice}]"
+    return f"{text[: characters // 2]}\n{left_out}\n{text[characters // 2 - characters :]}"
 
 
 def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:

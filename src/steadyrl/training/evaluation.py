@@ -3,10 +3,12 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
-from steadyrl.core.episodes import Episode, Group, Task, text_of
+from steadyrl.core.episodes import Group
+from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, Example
 from steadyrl.inference.engine import Engine
 from steadyrl.rollout.groups import RolloutRequest, RolloutRound
@@ -26,7 +28,10 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | None) -> tuple[Evaluation, list[Group]]:
     """Also returns the first few groups, for the log."""
     recipe, samples = setup.recipe, setup.recipe.eval.samples_per_task
-    pass_reward = recipe.full_marks if recipe.eval.pass_reward is None else recipe.eval.pass_reward
+    pass_on, pass_reward = recipe.eval.pass_on, recipe.eval.pass_reward
+    if pass_reward is None:
+        pass_reward = 1 - 1e-9 if pass_on else recipe.full_marks
+    totals: list[float] = []
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     task_means: list[float] = []
     named: dict[str, list[float]] = defaultdict(list)
@@ -47,8 +52,18 @@ def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | No
         for name, value in reward_means(group.episodes).items():
             if value is not None:
                 named[name].append(value)
-        for k in (k for k in ks if k <= len(rewards)):
-            passes[k].append(pass_at_k(len(rewards), sum(reward >= pass_reward for reward in rewards), k))
+        totals += rewards
+        judged = [one.rewards[pass_on] for one in group.episodes if pass_on in one.rewards] if pass_on else rewards
+        passed = [reward >= pass_reward for reward in judged if reward is not None]
+        for k in (k for k in ks if k <= len(passed)):
+            passes[k].append(pass_at_k(len(passed), sum(passed), k))
+    if _cannot_pass(recipe, totals):
+        message = (
+            f"pass@k counts an answer whose total reaches {pass_reward:g}, the sum of the rewards' weights. "
+            f"The best total was {max(totals):g}, so it is 0."
+        )
+        fix = "If no answer can reach that, name the reward that decides in eval.pass_on, or set eval.pass_reward."
+        setup.notify(Finding("pass-out-of-reach", "warning", message, fix))
     evaluation = Evaluation(
         step=step,
         tasks=count,
@@ -59,7 +74,7 @@ def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | No
         rewards={name: statistics.fmean(values) for name, values in named.items()},
         truncated_share=truncated / (count * samples),
         unscored=unscored,
-        examples=_examples(first_groups),
+        examples=tuple(Example.of(group.task, group.episodes[0]) for group in first_groups[:EXAMPLES]),
         outcomes=dict(outcomes.most_common()),
     )
     return evaluation, first_groups[: recipe.run.logged_groups_per_step]
@@ -74,13 +89,8 @@ def _scored_groups(setup: Setup, engine: Engine, tasks: TaskSet, steps_done: int
         yield from RolloutRound(setup.tools, setup.plan, engine, request).result()
 
 
-def _examples(groups: Sequence[Group]) -> tuple[Example, ...]:
-    return tuple(_example(group.task, group.episodes[0]) for group in groups[:EXAMPLES])
-
-
-def _example(task: Task, episode: Episode) -> Example:
-    play = episode.play
-    if play is None:
-        return Example(text_of(task.messages[-1]), episode.text, episode.reward)
-    said = (text for exchange in play.exchanges for text in (exchange.reply.strip(), exchange.observation) if text)
-    return Example(play.goal, " -> ".join(said), episode.reward)
+def _cannot_pass(recipe: Recipe, totals: list[float]) -> bool:
+    """A single reward is suspected only if most answers have reached its best value."""
+    best, is_chosen = max(totals, default=0.0), recipe.eval.pass_on or recipe.eval.pass_reward is not None
+    is_suspect = len(recipe.reward_weights) > 1 or 2 * totals.count(best) > len(totals)
+    return not is_chosen and 0 < best < recipe.full_marks and is_suspect

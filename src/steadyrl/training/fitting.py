@@ -5,6 +5,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
+from steadyrl.model.chat_checks import RowChecker
 from steadyrl.rollout.groups import RolloutTools, as_first_shown
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
@@ -23,14 +24,19 @@ def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_token
 
     dropped: set[int] = set()
     first = ""
+    checker, told = RowChecker(chat), set()
     for task in tasks:
         lacks_image = not task.images and any(MARKER in text_of(one) for one in task.messages)
         if lacks_image and chat.sees_images and tools.pool is None:
             raise InputError(f"{task.place}: the prompt has {MARKER}, and the row has no image. Set data.image_column.")
         shown = as_first_shown(task, tools)
-        tokens = shown and chat.tokens_if_over(shown, most)
-        if tokens:
-            problem = f"{task.place}: the prompt is too long, at {tokens} tokens. The limit is {most} ({origin})."
+        length = shown and chat.length_if_over(shown, most)
+        doubt = None if length or tools.pool else checker.doubt(task)
+        if doubt and doubt.rule not in told:
+            told.add(doubt.rule)
+            notify(doubt)
+        if length:
+            problem = f"{task.place}: the prompt is too long, at {length}. The limit is {most} ({origin})."
             first = first or problem
             if recipe.data.overlong == "error":
                 fix = "Lower model.vision.max_pixels" if task.images else "Shorten it"

@@ -6,15 +6,18 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadyrl.backends.trl.options import OWN_CONFIG_KEY, TrlOptions
+from steadyrl.backends.trl.options import TrlOptions
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
+from steadyrl.core.recipe import FROM_PYTHON
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import RunResult
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.training.arguments import Job
 from steadyrl.training.callbacks import Callbacks
-from steadyrl.training.provenance import changes, describe_plan, describe_start
+from steadyrl.training.hub import create_repository, upload
+from steadyrl.training.provenance import describe_plan, describe_start
+from steadyrl.training.resume import describe_resume
 from steadyrl.training.setup import Setup, prepare
 from steadyrl.training.trackers import make_trackers
 
@@ -38,6 +41,8 @@ def launch(request: Launch) -> RunResult:
         return _lead(request, rpc=None)
     if recipe.run.trainer == "trl":
         raise InputError("Training through TRL takes one device. Use --devices 1, or steadyrl's own trainer.")
+    if recipe.model.name.startswith(FROM_PYTHON):
+        raise InputError("On several devices each loads the model itself. Save it, and pass its folder as the model.")
     from steadyrl.backends.distributed.rendezvous import join_ranks
     from steadyrl.backends.distributed.rpc import Rpc, follow
 
@@ -62,46 +67,52 @@ def _lead(request: Launch, rpc: "Rpc | None") -> RunResult:
         for tracker in make_trackers(job.recipe, callbacks.notify):
             callbacks.add(tracker)
         with prepare(job.recipe, job.objects, callbacks) as setup:
-            from steadyrl.backends.local import LocalBackend
-            from steadyrl.backends.probe import load_policy
-            from steadyrl.training.loop import train, train_on_trl
-            from steadyrl.training.run import TrainingRun
-
             description = _describe(request, setup, folder, trl.check(setup.plan, callbacks.notify) if trl else {})
-            if trl:
-                on_trl = trl.make_backend(setup, load_policy(setup.recipe, setup.info, setup.notify))
-                run = TrainingRun(setup, on_trl, folder, callbacks, description)
-                run.resume_flags = trl.resume_flags
-                return train_on_trl(run, on_trl)
-            if rpc:
-                from steadyrl.backends.distributed.backend import DistributedBackend
-
-                backend: LocalBackend = DistributedBackend(setup, rpc)
-            else:
-                backend = LocalBackend(setup, load_policy(setup.recipe, setup.info, setup.notify))
-            return train(TrainingRun(setup, backend, folder, callbacks, description), backend)
+            settings = job.recipe.run
+            repository = settings.push_to_hub and create_repository(settings.push_to_hub, settings.hub_private)
+            result = _train(setup, folder, callbacks, description, trl, rpc)
+        if repository:
+            callbacks.notify(Finding("pushed", "note", f"The model is pushed to {upload(result.final, repository)}"))
+        return result
     finally:
         folder.release()
 
 
+def _train(
+    setup: Setup,
+    folder: RunFolder,
+    callbacks: Callbacks,
+    description: dict[str, Any],
+    trl: TrlOptions | None,
+    rpc: "Rpc | None",
+) -> RunResult:
+    from steadyrl.backends.local import LocalBackend
+    from steadyrl.backends.probe import load_policy
+    from steadyrl.training.loop import train, train_on_trl
+    from steadyrl.training.run import TrainingRun
+
+    if trl:
+        on_trl = trl.make_backend(setup, load_policy(setup.recipe, setup.info, setup.notify))
+        run = TrainingRun(setup, on_trl, folder, callbacks, description)
+        run.resume_flags = trl.resume_flags
+        return train_on_trl(run, on_trl)
+    if rpc:
+        from steadyrl.backends.distributed.backend import DistributedBackend
+
+        backend: LocalBackend = DistributedBackend(setup, rpc)
+    else:
+        backend = LocalBackend(setup, load_policy(setup.recipe, setup.info, setup.notify))
+    return train(TrainingRun(setup, backend, folder, callbacks, description), backend)
+
+
 def _describe(request: Launch, setup: Setup, folder: RunFolder, trl_settings: dict[str, Any]) -> dict[str, Any]:
-    """What run.json is to hold. A resume that would lose work, or alter learning unasked, is refused here."""
+    """What run.json is to hold."""
     start, planned = describe_start(request.job.file), describe_plan(setup, trl_settings)
-    if not (request.resume and folder.holds_a_run):
-        if request.resume:
-            message = f"{folder.path} holds no run yet, so a new one starts."
-            request.callbacks.notify(Finding("nothing-to-resume", "note", message))
-        return start | planned | {"restarts": []}
-    step = max(folder.saved_steps(), default=0)
-    _refuse_a_loss(folder, step, setup.plan.steps)
-    before = folder.read_description()
-    if OWN_CONFIG_KEY in before["learning_settings"].keys() - planned["learning_settings"].keys():
-        raise InputError(
-            f"{folder.path} began with your own GRPOConfig. Pass it again, with --trl-config or trl_config."
-        )
-    changed = changes(before["learning_settings"], planned["learning_settings"])
-    _confirm(changed, request.allow_changes or not any(folder.read("metrics")), request.callbacks)
-    return before | planned | {"restarts": [*before["restarts"], start | {"after_step": step, "changes": changed}]}
+    if request.resume and folder.holds_a_run:
+        return describe_resume(folder, start, planned, request.allow_changes, setup.notify)
+    if request.resume:
+        setup.notify(Finding("nothing-to-resume", "note", f"{folder.path} holds no run yet, so a new one starts."))
+    return start | planned | {"restarts": []}
 
 
 def _output(job: Job, resume: bool) -> Path:
@@ -118,20 +129,3 @@ def _output(job: Job, resume: bool) -> Path:
     stem = f"{job.file.stem if job.file else 'run'}-{datetime.now():%Y%m%d-%H%M%S}"
     paths = (Path.cwd() / "runs" / (stem + (f"-{copy}" if copy > 1 else "")) for copy in count(1))
     return next(path for path in paths if not path.exists())
-
-
-def _refuse_a_loss(folder: RunFolder, saved_step: int, steps: int) -> None:
-    if saved_step > steps:
-        raise InputError(f"{folder.path} is at step {saved_step}, past run.steps ({steps}). Raise run.steps.")
-    if not saved_step and folder.final.exists():
-        raise InputError(
-            f"{folder.path} is finished, and its checkpoints are gone. Start a new run with model.name={folder.final}."
-        )
-
-
-def _confirm(changed: list[str], allowed: bool, callbacks: Callbacks) -> None:
-    listed = "".join(f"\n  {change}" for change in changed)
-    if changed and not allowed:
-        raise InputError(f"These changes would alter what the run learns:{listed}\nUndo them, or add --allow-changes.")
-    if changed:
-        callbacks.notify(Finding("changed-on-resume", "warning", f"Resuming with changes that alter learning:{listed}"))

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,16 +13,23 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from steadyrl.core.fields import flatten
+from steadyrl.core.files import file_checksum
 from steadyrl.core.recipe import HARMLESS_KEYS, Recipe
 from steadyrl.core.text import excerpt
-from steadyrl.tasks.messages import template_source
+from steadyrl.tasks.row_template import template_source
 from steadyrl.tasks.user_code import split_reference
 from steadyrl.training.setup import Setup
 
 _LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
 _HARMLESS = (*HARMLESS_KEYS["resources"], *HARMLESS_KEYS["none"])
 _HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate", "overlap")
+_MODEL_FILE = re.compile(
+    r"(\w*config|special_tokens_map|added_tokens|vocab)\.json|(tokenizer|chat_template|merges|spiece)\.\w+"
+    r"|.*\.safetensors|(pytorch|adapter)_model.*\.bin|(modeling|configuration|tokenization)_.*\.py"
+)
 
 
 def learning_settings(setup: Setup) -> dict[str, Any]:
@@ -42,9 +50,29 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
         if settings[key] and Path(settings[key]).is_dir():
             settings[key] = f"a folder with content {_weights_digest(Path(settings[key]))}"
     settings["model.revision"] = getattr(setup.info.config, "_commit_hash", None) or recipe.model.revision
-    if recipe.optimizer.schedule != "constant":  # only then does the length of the run shape its steps
+    if recipe.optimizer.schedule != "constant" or recipe.optimizer.warmup_share:  # these depend on the run's length
         settings["run.steps"] = setup.plan.steps
     return settings
+
+
+def model_files(setup: Setup) -> dict[str, str]:
+    """A checksum of all that makes the starting model, where that can change under the same name."""
+    spec, loaded, tokenizer = setup.recipe.model, setup.info.loaded, setup.info.tokenizer
+    folders = {key: Path(name) for key, name in (("model.name", spec.name), ("model.adapter", spec.adapter)) if name}
+    files = ((key, file) for key, folder in folders.items() if folder.is_dir() for file in folder.iterdir())
+    checksums = {f"{key}/{file.name}": file_checksum(file) for key, file in files if _MODEL_FILE.fullmatch(file.name)}
+    checksums["the chat template"] = _digest(str(tokenizer.chat_template).encode())
+    checksums["the tokenizer"] = _digest(
+        json.dumps([tokenizer.get_added_vocab(), len(tokenizer)], sort_keys=True).encode()
+    )
+    if loaded is not None:
+        import torch
+
+        digest = xxhash.xxh3_64()
+        for weight in loaded.parameters():
+            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
+        checksums["the loaded model"] = digest.hexdigest()
+    return checksums
 
 
 def _by_content(reference: str) -> str:
@@ -60,6 +88,8 @@ def evaluation_basis(setup: Setup) -> str:
     rewards = {key: value for key, value in learning_settings(setup).items() if key.startswith(("rewards.", "env."))}
     tasks = setup.eval_tasks and setup.eval_tasks.fingerprint
     sampling = recipe.eval_sampling.model_dump(exclude_none=True)
+    if not recipe.sampling.stop_strings:  # runs from before that key must keep their basis
+        del sampling["stop_strings"]
     parts = [tasks, rewards, recipe.eval.max_tasks, recipe.eval.samples_per_task, sampling]
     return _digest(json.dumps(parts).encode())
 
@@ -92,7 +122,8 @@ def describe_start(recipe_file: Path | None) -> dict[str, Any]:
 
 
 def describe_plan(setup: Setup, further_settings: dict[str, Any]) -> dict[str, Any]:
-    return {"plan": asdict(setup.plan), "learning_settings": learning_settings(setup) | further_settings}
+    settings = learning_settings(setup) | further_settings
+    return {"plan": asdict(setup.plan), "learning_settings": settings, "model_files": model_files(setup)}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
@@ -110,7 +141,7 @@ def _digest(content: bytes) -> str:
 
 
 def _weights_digest(folder: Path) -> str:
-    """From 64 places in each file of weights, since reading all of a large model would take minutes."""
+    """From 64 places in each file of weights. It is all that runs of formats 1 and 2 know of their starting model."""
     pieces = []
     for path in sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")):
         with path.open("rb") as file:

@@ -20,7 +20,8 @@ from steadyrl.core.signals import StopRequest
 from steadyrl.core.yaml_text import dump_yaml
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters, UpdateMetrics
-from steadyrl.training.callbacks import Callback, Callbacks
+from steadyrl.model.policy import Policy
+from steadyrl.training.callbacks import Callback, Callbacks, TrainedWeights
 from steadyrl.training.checkpoints import Checkpoints, Progress
 from steadyrl.training.evaluation import evaluate_policy
 from steadyrl.training.monitor import RunMonitor
@@ -59,7 +60,7 @@ class TrainingRun(Callback):
         folder, step, policy = self._folder, self.progress.steps_done, self._backend.policy
         with folder.writing():
             folder.rewind(step or None)
-            if not self.is_complete and folder.final.exists():  # the run is being extended, so this is final no more
+            if step < self._setup.plan.steps and folder.final.exists():  # the run goes on, so this is final no more
                 aside = folder.path / f"final-step-{step:06d}"
                 remove_folder(aside)
                 folder.final.rename(aside)
@@ -70,13 +71,15 @@ class TrainingRun(Callback):
 
     @property
     def is_complete(self) -> bool:
-        return self.progress.steps_done >= self._setup.plan.steps
+        return self.progress.steps_done >= self._setup.plan.steps or self._callbacks.stop_requested
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """However the run ends within this block, its last whole step is saved if that is still possible."""
         with self._stop.listening():
             try:
+                trained = _trained_weights(self._backend.policy)
+                self._callbacks.tell(lambda callback: callback.on_model_loaded(trained))
                 self._callbacks.tell(lambda callback: callback.on_start(self._folder.path, self.progress.steps_done))
                 yield
             except Interrupted as stop:
@@ -116,6 +119,9 @@ class TrainingRun(Callback):
     def evaluate_and_save(self) -> None:
         """Does whatever is due at this step and not yet done, so that a resumed run can pick up here."""
         step, save_every = self.progress.steps_done, self._setup.recipe.run.save_every
+        if self._folder.stop_file.exists():
+            self._callbacks.stop_requested = True
+            self._folder.stop_file.unlink()
         self._evaluate_if_due(step)
         symptoms = self._monitor.new_symptoms(step)
         is_scheduled = save_every > 0 and step % save_every == 0
@@ -125,18 +131,22 @@ class TrainingRun(Callback):
             self._report_findings(symptoms)
 
     def finish(self) -> RunResult:
-        folder = self._folder
-        if all(line.get("endings/env_failed") == line["rollouts"] for line in folder.read("metrics")):
+        folder, step, notify = self._folder, self.progress.steps_done, self._callbacks.notify
+        failed = {line.get("endings/env_failed") == line["rollouts"] for line in folder.read("metrics")}
+        if failed == {True}:
             raise RunError("The environment failed in every episode, so nothing was learned. Mend it.")
         with self._stop.listening():
             self._checkpoints.save_final()
+        if step < self._setup.plan.steps:
+            message = f"The run stops after step {step} of {self._setup.plan.steps}, as asked. --resume continues it."
+            notify(Finding("stopped-early", "note", message))
         was_told = any(symptom.rule == "zero-gradient" for symptom in self._monitor.examination.symptoms)
-        if not was_told and not any(metrics["grad_norm"] for metrics in folder.read("metrics")):
+        if not was_told and {bool(metrics["grad_norm"]) for metrics in folder.read("metrics")} == {False}:
             message = "No step had a gradient, so the model learned nothing."
             fix = "A group's rewards must differ. Read the episodes, and check the reward and sampling.max_new_tokens."
-            self._callbacks.notify(Finding("no-signal", "warning", message, fix))
+            notify(Finding("no-signal", "warning", message, fix))
         last_metrics = next(iter(deque(folder.read("metrics"), maxlen=1)), {})
-        return RunResult(folder.path, folder.final, self._setup.plan.steps, last_metrics, tuple(self._evaluations))
+        return RunResult(folder.path, folder.final, step, last_metrics, tuple(self._evaluations))
 
     def on_finding(self, finding: Finding) -> None:
         self._folder.append("findings", {"step": self._current_step, **asdict(finding)})
@@ -168,7 +178,7 @@ class TrainingRun(Callback):
             self._callbacks.notify(Finding(symptom.rule, "warning", symptom.message, symptom.fix))
         if kept_step is not None:
             message = f"The checkpoint of step {kept_step} is from before the onset, and is kept."
-            fix = f"To go on from there, start a run with model.{'adapter' if recipe.model.lora else 'name'}="
+            fix = f"To go on from there, start a run with model.{'adapter' if recipe.model.uses_adapter else 'name'}="
             self._callbacks.notify(Finding("checkpoint-kept", "note", message, f"{fix}{self._folder.before_onset}"))
         stop_on, first = recipe.run.stop_on, symptoms[0]
         has_failed = any(symptom.severity == "error" for symptom in symptoms)
@@ -211,3 +221,13 @@ class TrainingRun(Callback):
         saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
         command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self.resume_flags}"
         return f"{problem}{saved}. Continue with: {command}"
+
+
+def _trained_weights(policy: Policy) -> TrainedWeights:
+    trained, total = policy.trainable(), sum(weight.numel() for weight in policy.network.model.parameters())
+    kinds: list[str] = []
+    if policy.adapter:
+        from steadyrl.model.adapters import trained_kinds
+
+        kinds = trained_kinds(policy.network.model)
+    return TrainedWeights(sum(weight.numel() for weight in trained.values()), total, tuple(kinds))

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from steadyrl.backends.config import BackendConfig
 from steadyrl.core.concurrency import Background
 from steadyrl.core.errors import InputError
-from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan, make_plan
 from steadyrl.core.recipe import Constraint, Recipe
 from steadyrl.core.seeds import start_seed, training_stream
@@ -23,12 +22,6 @@ if TYPE_CHECKING:
     from steadyrl.rollout.groups import RolloutTools
 
 TRIAL_RESETS = 3
-_REWRITES_HISTORY = Finding(
-    "template-rewrites-history",
-    "warning",
-    "The chat template shows earlier turns otherwise than they were sampled. Training keeps them whole.",
-    "Deploy likewise, or use env.context: fresh.",
-)
 
 
 @dataclass(frozen=True)
@@ -62,6 +55,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         from steadyrl.inference.grammar import Grammar
         from steadyrl.inference.vllm.engine import VllmEngine
         from steadyrl.model.chat import Chat
+        from steadyrl.model.chat_checks import doubts_about_template
         from steadyrl.model.info import read_model_info
         from steadyrl.model.loading import choose_device, choose_dtype
         from steadyrl.rollout.env_monitor import EnvMonitor
@@ -71,8 +65,10 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
 
         device = choose_device(recipe.model)
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
-        info = read_model_info(recipe.model, bool(shows_images))
+        info = read_model_info(recipe.model, bool(shows_images), objects)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
+        doubts = [*tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
+        doubts += doubts_about_template(chat, recipe, keeps_transcripts=bool(pool and pool.style.transcript))
         tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify))
         sampling = recipe.sampling if trains else recipe.eval_sampling
         tasks = fitting_tasks(tasks, recipe, tools, sampling.max_new_tokens, notify)
@@ -82,10 +78,9 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
             plan = make_plan(recipe, len(tasks))
             _announce(recipe, plan, callbacks)
 
-        for finding in doubts_about_images(tasks, recipe, bool(shows_images)) if info.images else ():
+        doubts += doubts_about_images(tasks, recipe, bool(shows_images)) if info.images else ()
+        for finding in doubts:
             notify(finding)
-        if pool and pool.style.transcript and not chat.only_appends():
-            notify(_REWRITES_HISTORY)
         constraint = _constraint(recipe, pool)
         grammar = Grammar(constraint, info, chat.stop_ids) if constraint else None
 
@@ -94,7 +89,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         dtype = str(choose_dtype(recipe.model, device)).removeprefix("torch.")
         model_plan = ModelPlan(str(device), dtype, plain_reason, first_prompt, info.images is not None)
         callbacks.tell(lambda callback: callback.on_model_plan(model_plan))
-        vllm = running.enter_context(closing(VllmEngine(recipe, info, chat.stop_ids, notify))) if recipe.vllm else None
+        vllm = running.enter_context(closing(VllmEngine(recipe, info, chat, notify))) if recipe.vllm else None
         yield Setup(recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode)
 
 

@@ -1,6 +1,5 @@
 """The estimate as one of `check`'s figures, and a warning with what would fit."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from steadyrl.audit.frameworks.own import recipe_of
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure
 from steadyrl.audit.memory.estimate import Assumptions, estimate
 from steadyrl.audit.memory.model_config import find_config, read_config
+from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Lora, Recipe
@@ -73,7 +73,7 @@ def _device(recipe: Recipe, given: Hardware) -> tuple[str, int, str]:
     if given.device_memory_gb:
         gb, source = given.device_memory_gb, ""
     elif on_cpu:
-        gb, source = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9 / recipe.run.devices, " (here)"
+        gb, source = memory_bytes() / 1e9 / recipe.run.devices, " (here)"
     else:
         gb, source = ASSUMED_GPU_GB, " (assumed)"
     return kind, int(gb * 1e9), f"a {noun} with {gb:.3g} GB{source}"

@@ -15,6 +15,7 @@ from steadyrl.backends.distributed.engine import DistributedCore
 from steadyrl.backends.distributed.rpc import CallKind, Rpc
 from steadyrl.backends.distributed.worker import Worker, WorkerConfig
 from steadyrl.backends.local import OPTIMIZER_FOLDER, LocalBackend
+from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
 from steadyrl.inference.engine import AsyncEngine
 from steadyrl.learning.micro_batches import Backward, Logprobs, LossSums
@@ -29,7 +30,12 @@ class DistributedBackend(LocalBackend):
     def __init__(self, config: BackendConfig, rpc: Rpc) -> None:
         self._rpc = rpc
         constraint = config.grammar.constraint if config.grammar else None
-        _load(rpc, WorkerConfig(config.recipe, config.info.images is not None, config.chat.stop_ids, constraint))
+        _load(
+            rpc,
+            WorkerConfig(
+                config.recipe, config.info.images is not None, config.chat.stop_ids, constraint, config.info.tokenizer
+            ),
+        )
         engine = config.vllm or AsyncEngine(DistributedCore(rpc, config.plan.env_workers))
         Backend.__init__(self, config, rpc.worker.policy, engine)
         self._shards, self.optimizer = rpc.worker.shards, rpc.worker.updater.optimizer
@@ -59,7 +65,7 @@ class DistributedBackend(LocalBackend):
             self._shards.release()
 
     def restore_weights(self, checkpoint: Path) -> None:
-        with self.whole_policy(only_trained=self.policy.adapter is not None) as policy:
+        with self.whole_policy(self.policy.saves_only_trained) as policy:
             restore_weights(policy, checkpoint, self.config.recipe.model.trust_remote_code)
             self._rpc.all(Worker.take_leaders_weights, kind="joint")
 
@@ -85,7 +91,7 @@ def _load(rpc: Rpc, config: WorkerConfig) -> None:
         loading, waiting = waiting[:at_once], waiting[at_once:]
         rpc.each(Worker.load, [(config,) if rank in loading else None for rank in ranks], "separate")
         model_bytes = sum(weight.nbytes for weight in rpc.worker.policy.network.model.parameters())
-        at_once = max(1, psutil.virtual_memory().available // (2 * model_bytes))
+        at_once = max(1, min(psutil.virtual_memory().available, memory_bytes() // 2) // (2 * model_bytes))
 
 
 class DistributedUpdater:

@@ -18,6 +18,7 @@ from steadyrl.backends.distributed.process_group import ProcessGroup
 from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.launcher import Launched, launched
 from steadyrl.core.recipe import Model
+from steadyrl.model.cpu.host import respect_core_limit
 from steadyrl.model.loading import choose_device
 
 FOLLOWER_COMMAND = [sys.executable, "-P", "-m", "steadyrl.backends.distributed.follower"]
@@ -59,6 +60,7 @@ def _join_launched(place: Launched, spec: Model) -> Iterator[ProcessGroup]:
 @contextmanager
 def _start_ranks(size: int, spec: Model) -> Iterator[ProcessGroup]:
     """This process leads, so its rewards and rows need not be sent anywhere. Everything listens on loopback alone."""
+    respect_core_limit()
     kind, threads = device_kind(spec, size), torch.get_num_threads()
     with ExitStack() as started:
         listener = socket.create_server((_LOOPBACK, 0))

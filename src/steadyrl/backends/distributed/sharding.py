@@ -20,9 +20,9 @@ from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.attention_backend import packed_groups
 from steadyrl.model.loading import checkpoint_layers
 from steadyrl.model.memory import BatchLimit, out_of_memory_as
+from steadyrl.model.parts import tower_weights
 from steadyrl.model.policy import Policy
 from steadyrl.model.scoring import TokenScores
-from steadyrl.model.tower import tower_weights
 
 
 class _Root(nn.Module):

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +15,11 @@ from steadyrl.backends.distributed.sharding import ShardedPolicy, ShardedUpdater
 from steadyrl.backends.probe import load_policy
 from steadyrl.core.episodes import Prompt
 from steadyrl.core.findings import Finding
-from steadyrl.core.recipe import Constraint, Recipe
+from steadyrl.core.recipe import TOKENIZER_OBJECT, Constraint, Recipe
 from steadyrl.inference.engine import Request, StepResult
 from steadyrl.inference.grammar import Grammar
 from steadyrl.inference.local import LocalCore
+from steadyrl.inference.token_sampler import TokenSampler
 from steadyrl.learning.micro_batches import Backward, Logprobs
 from steadyrl.learning.samples import Sample
 from steadyrl.learning.updater import LocalUpdater
@@ -34,6 +37,7 @@ class WorkerConfig:
     shows_images: bool
     stop_ids: frozenset[int]
     constraint: Constraint | None
+    tokenizer: Any
 
 
 class Worker:
@@ -45,7 +49,7 @@ class Worker:
 
     def load(self, config: WorkerConfig) -> None:
         recipe, notify = config.recipe, self.findings.append
-        info = read_model_info(recipe.model, config.shows_images)
+        info = read_model_info(recipe.model, config.shows_images, {TOKENIZER_OBJECT: config.tokenizer})
         if recipe.memory.shard:
             dtype = str(choose_dtype(recipe.model, self._group.device)).removeprefix("torch.")
             on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory={"gradient_checkpointing": False})
@@ -56,7 +60,8 @@ class Worker:
             self.policy = sampled = load_policy(recipe.changed(model={"device": str(self._group.device)}), info, notify)
             self.updater = LocalUpdater(self.policy, recipe, notify)
         grammar = Grammar(config.constraint, info, config.stop_ids) if config.constraint else None
-        self._core = LocalCore(sampled, recipe, config.stop_ids, grammar, notify)
+        spell: Any = partial(info.tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._core = LocalCore(sampled, recipe, TokenSampler(config.stop_ids, grammar, spell), notify)
 
     def sees(self, path: Path) -> bool:
         return path.exists()

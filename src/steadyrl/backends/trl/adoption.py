@@ -16,10 +16,10 @@ from steadyrl.core.recipe_errors import explain
 from steadyrl.core.text import counted, excerpt
 
 
-def adopt(recipe: Recipe, own: OwnConfig) -> tuple[Recipe, list[Finding]]:
+def adopt(recipe: Recipe, own: OwnConfig, *further: dict[str, dict[str, Any]]) -> tuple[Recipe, list[Finding]]:
     """The recipe with all that the config decides, and what is worth saying about that."""
     values = recipe.model_dump()
-    for layer in (_as_recipe(recipe, own.config), _where_it_decides(recipe, own)):
+    for layer in (_as_recipe(recipe, own.config), _where_it_decides(recipe, own), *further):
         for section, settings in layer.items():
             values[section] |= settings
     try:
@@ -57,7 +57,7 @@ def small_dataset(config: GRPOConfig, tasks: int) -> Finding | None:
     )
 
 
-def _updates_per_step(config: GRPOConfig) -> int:
+def updates_per_step(config: GRPOConfig) -> int:
     return int(config.num_iterations * config.steps_per_generation // config.gradient_accumulation_steps)
 
 
@@ -73,7 +73,7 @@ def _as_recipe(recipe: Recipe, config: GRPOConfig) -> dict[str, dict[str, Any]]:
         "batch": {
             "prompts_per_step": config.generation_batch_size // config.num_generations,
             "group_size": config.num_generations,
-            "updates_per_step": _updates_per_step(config),
+            "updates_per_step": updates_per_step(config),
             "epochs_per_step": config.num_iterations,
         },
         "sampling": {
@@ -117,7 +117,7 @@ def _sets_length(recipe: Recipe, own: OwnConfig) -> bool:
 
 def _where_it_decides(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any]]:
     """What TRL cannot say exactly as a recipe does is taken over only if the user has set it."""
-    config, updates = own.config, _updates_per_step(own.config)
+    config, updates = own.config, updates_per_step(own.config)
     sections: dict[str, dict[str, Any]] = {"model": {}, "memory": {}, "optimizer": {}, "run": {}}
     if own.decides("bf16"):
         sections["model"]["dtype"] = (
@@ -135,6 +135,7 @@ def _where_it_decides(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any
         sections["optimizer"] = {
             "schedule": schedule,
             "warmup_steps": int(config.warmup_steps) // updates,
+            "warmup_share": config.warmup_steps if config.warmup_steps < 1 else 0.0,
             "final_lr_share": 0.0,
         }
     if _sets_length(recipe, own):
@@ -152,7 +153,7 @@ def _where_it_decides(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any
 
 
 def _surprises(config: GRPOConfig) -> list[Finding]:
-    updates, parts = _updates_per_step(config), config.steps_per_generation
+    updates, parts = updates_per_step(config), config.steps_per_generation
     per_update = config.per_device_train_batch_size * config.gradient_accumulation_steps
     rules = [
         (

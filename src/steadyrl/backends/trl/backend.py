@@ -15,7 +15,7 @@ from trl import GRPOConfig
 from steadyrl.backends.backend import Backend, make_engine
 from steadyrl.backends.config import BackendConfig
 from steadyrl.backends.trl.micro_batches import TrlPass, micro_batches
-from steadyrl.backends.trl.trainer import TurnTrainer
+from steadyrl.backends.trl.trainer import EndedEarly, TurnTrainer
 from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.learning.learner import UpdateMetrics
 from steadyrl.learning.micro_batches import Logprobs, LossSums
@@ -53,8 +53,11 @@ class TrlBackend(Backend):
         if steps_done >= plan.steps:
             return
         self.trl.micro_steps = chain(self._skip_steps(steps_done), micro_batch_losses)
-        with out_of_memory_as("in TRL. Lower memory.update_micro_batch, or set model.lora"):
-            self.trl.train()
+        try:
+            with out_of_memory_as("in TRL. Lower memory.update_micro_batch, or set model.lora"):
+                self.trl.train()
+        except EndedEarly:
+            return
         made = self.trl.state.global_step
         if made != plan.total_updates:
             raise RunError(f"TRL stopped after {made} of the plan's {plan.total_updates} updates. Check its config.")
@@ -72,6 +75,9 @@ class TrlBackend(Backend):
             saved = torch.load(checkpoint / OPTIMIZER_FILE, map_location="cpu", weights_only=True)
             if saved["kind"] != type(optimizer).__name__:
                 raise ValueError(f"its optimiser is {saved['kind']}, and the config's is {type(optimizer).__name__}")
+            trained = sum(len(group["params"]) for group in optimizer.param_groups)
+            if len(saved["state"]) not in (0, trained):  # it knows weights only by their order
+                raise ValueError(f"its optimiser has {len(saved['state'])} weights, and {trained} are trained")
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
         except Exception as error:
             raise InputError(first_line(error)) from None

@@ -33,6 +33,15 @@ def require_trl() -> None:
         raise InputError(f"TRL {version} is not supported; only {SUPPORTED_TRL} is. {install}")
 
 
+def surroundings(recipe: Recipe) -> dict[str, Any]:
+    """The device and precision are the recipe's, and the run folder has the logs."""
+    from steadyrl.model.loading import choose_device, choose_dtype
+
+    device = choose_device(recipe.model)
+    is_bfloat16 = str(choose_dtype(recipe.model, device)) == "torch.bfloat16"
+    return {"use_cpu": device.type == "cpu", "bf16": is_bfloat16, "report_to": "none"}
+
+
 class TrlOptions:
     """`recipe` is the one to run: the given one, with whatever a user's own config decides."""
 
@@ -48,7 +57,7 @@ class TrlOptions:
         from steadyrl.backends.trl.adoption import adopt
         from steadyrl.backends.trl.own_config import read_config
 
-        self._own = read_config(own_config, recipe, self._surroundings())
+        self._own = read_config(own_config, recipe, surroundings(recipe))
         self.recipe, self._findings = adopt(recipe, self._own)
         if isinstance(own_config, str | os.PathLike):
             self.resume_flags = f" --trl-config {shlex.quote(os.fspath(own_config))}"
@@ -78,21 +87,12 @@ class TrlOptions:
         if self._own:
             config = copy.copy(self._own.config)
         else:
-            config = GRPOConfig(**derive_arguments(backend_config.recipe, backend_config.plan), **self._surroundings())
+            config = GRPOConfig(
+                **derive_arguments(backend_config.recipe, backend_config.plan), **surroundings(self.recipe)
+            )
         config.max_steps = backend_config.plan.total_updates
         config.save_strategy = SaveStrategy.NO  # the run folder has the checkpoints
         config._n_gpu = min(1, config.n_gpu)  # or it would wrap the model in DataParallel
         for name in CHECKPOINTING:  # the policy does its own, which needs no training mode
             vars(config)[name] = False
         return TrlBackend(backend_config, policy, config, own_schedule=bool(self._own and self._own.decides_schedule))
-
-    def _surroundings(self) -> dict[str, Any]:
-        """The device and precision are the recipe's, and the run folder has the logs."""
-        from steadyrl.model.loading import choose_device, choose_dtype
-
-        device = choose_device(self.recipe.model)
-        return {
-            "use_cpu": device.type == "cpu",
-            "bf16": str(choose_dtype(self.recipe.model, device)) == "torch.bfloat16",
-            "report_to": "none",
-        }

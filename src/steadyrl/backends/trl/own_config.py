@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ _REFUSED = {
     "eval_strategy": "the recipe's eval section runs evaluations",
     "eval_on_start": "the recipe's eval section runs evaluations",
     "log_completions": "the run folder's episodes hold them",
-    "push_to_hub": "nothing is uploaded; the model is in the run's final folder",
+    "push_to_hub": "run.push_to_hub pushes the trained model",
     "resume_from_checkpoint": "--resume continues a run",
 }
 _BOOKKEEPING = re.compile(r"(.*_)?(output|logging|log|save|report|hub|token|run|tqdm|project)(_.*)?|max_steps|.*epochs")
@@ -76,22 +76,29 @@ class OwnConfig:
 
 
 def read_config(given: Any, recipe: Recipe, surroundings: Mapping[str, Any]) -> OwnConfig:
-    """A GRPOConfig as it is, or one made from a dict or a YAML file of arguments and, for the rest, the recipe."""
-    if isinstance(given, GRPOConfig):
-        own = OwnConfig(given, _altered(given), is_whole=True)
-    else:
-        named, source = _arguments(given)
-        refuse_inexpressible(recipe)
-        try:
-            own = OwnConfig(
-                GRPOConfig(**{**surroundings, **_from_recipe(recipe, named), **named}), named, is_whole=False
-            )
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"{source}: TRL refuses this GRPOConfig: {first_line(error)}") from None
-    _refuse(own.config, recipe)
+    """For TRL's trainer."""
+    own = parse_config(given, recipe, surroundings, refuse_inexpressible)
+    has_bonus = own.config.entropy_coef or own.config.use_adaptive_entropy
+    problem = "TRL adds its entropy bonus once for each pass, so it would grow with the turns. Remove it."
+    refuse(own.config, _REFUSED, [problem] if recipe.env and has_bonus else [])
     return own
+
+
+def parse_config(
+    given: Any, recipe: Recipe, surroundings: Mapping[str, Any], check: Callable[[Recipe], None]
+) -> OwnConfig:
+    """A GRPOConfig as it is, or one made from a dict or a YAML file of arguments and, after `check`, the recipe."""
+    if isinstance(given, GRPOConfig):
+        return OwnConfig(given, altered(given), is_whole=True)
+    named, source = _arguments(given)
+    check(recipe)
+    try:
+        config = GRPOConfig(**{**surroundings, **_from_recipe(recipe, named), **named})
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{source}: TRL refuses this GRPOConfig: {first_line(error)}") from None
+    return OwnConfig(config, named, is_whole=False)
 
 
 def _arguments(given: Any) -> tuple[Mapping[str, Any], str]:
@@ -125,8 +132,9 @@ def _from_recipe(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     else:
         resized = recipe.changed(batch=sizes)
         arguments = derive_arguments(resized, make_plan(resized, batch.prompts_per_step)) | {"max_steps": -1}
+    updates = batch.updates_per_step or batch.epochs_per_step
     arguments["lr_scheduler_type"] = "constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule
-    arguments["warmup_steps"] = optimizer.warmup_steps * (batch.updates_per_step or batch.epochs_per_step)
+    arguments["warmup_steps"] = optimizer.warmup_steps * updates or optimizer.warmup_share
     changes_cispo = (given.get("loss_type", arguments["loss_type"]) == "cispo") != (arguments["loss_type"] == "cispo")
     if changes_cispo:  # it reads the clip range differently
         del arguments["epsilon"], arguments["epsilon_high"]
@@ -135,7 +143,7 @@ def _from_recipe(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _altered(config: GRPOConfig) -> dict[str, Any]:
+def altered(config: GRPOConfig) -> dict[str, Any]:
     """Its plain settings that are not at their defaults."""
     values = config.to_dict()
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
@@ -147,18 +155,18 @@ def _altered(config: GRPOConfig) -> dict[str, Any]:
     }
 
 
-def _refuse(config: GRPOConfig, recipe: Recipe) -> None:
-    values = _altered(config)
+def refuse(config: GRPOConfig, reasons: Mapping[str, str], other_problems: Sequence[str]) -> None:
+    """`reasons` has the settings that must be left at their defaults."""
+    values = altered(config)
     problems = [
-        f"{name} is {excerpt(values[name])}, but {why}. Remove it." for name, why in _REFUSED.items() if name in values
+        f"{name} is {excerpt(values[name])}, but {why}. Remove it." for name, why in reasons.items() if name in values
     ]
+    problems += other_problems
     if config.max_steps == 0 or (config.max_steps < 0 and config.num_train_epochs <= 0):
         name = "max_steps" if config.max_steps == 0 else "num_train_epochs"
         problems.append(f"{name} is {getattr(config, name)}, so TRL would run zero steps. Raise it.")
     if config.loss_type not in _LOSS_TYPES:
         problems.append(f"loss_type is {excerpt(config.loss_type)}. {did_you_mean(str(config.loss_type), _LOSS_TYPES)}")
-    if recipe.env and (config.entropy_coef or config.use_adaptive_entropy):
-        problems.append("TRL adds its entropy bonus once for each pass, so it would grow with the turns. Remove it.")
     accumulation, parts = config.gradient_accumulation_steps, config.steps_per_generation
     if accumulation < 1 or parts % accumulation:
         problems.append(

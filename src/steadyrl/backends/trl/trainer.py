@@ -29,6 +29,10 @@ def scored_elsewhere(**_: Any) -> list[float]:
     raise AssertionError("TRL insists on a reward function, and never calls it here")
 
 
+class EndedEarly(Exception):
+    """Leaves TRL's loop between two steps."""
+
+
 class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
     micro_steps: Iterator[Tensor]  # each makes one micro-batch's gradient, and gives its loss
 
@@ -40,7 +44,8 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
         config.output_dir = tempfile.gettempdir()  # it would be created, and nothing is written to it
         with policy.as_stock() as model:
             dataset = Dataset.from_dict({"task": list(range(tasks))})
-            trained: Any = policy.adapter or model
+            adapted: Any = policy.adapter and policy.adapter.peft_model
+            trained = adapted if adapted and adapted.get_base_model() is model else model
             super().__init__(trained, scored_elsewhere, config, train_dataset=dataset, processing_class=processor)
         self.beta = config.beta = beta
 
@@ -60,7 +65,10 @@ class TurnTrainer(GRPOTrainer):  # type: ignore[misc]
         return [name for name, weight in model.named_parameters() if weight.ndim > 1]
 
     def training_step(self, *_: Any, **__: Any) -> Tensor:
-        return next(self.micro_steps)
+        loss = next(self.micro_steps, None)
+        if loss is None:
+            raise EndedEarly
+        return loss
 
     def learn_from(self, one: TrlPass, update_tokens: int, given: dict[str, Logprobs]) -> Backward:
         """TRL's own forward and backward pass. `given` holds old and reference log-probs under TRL's names."""

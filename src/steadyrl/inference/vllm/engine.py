@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ from steadyrl.inference.engine import Request
 from steadyrl.inference.vllm.messages import Messages, vllm_seed
 from steadyrl.inference.vllm.server import Refused, Server, Unavailable, wait_before
 from steadyrl.inference.vllm.weights import OURS, Publisher
+from steadyrl.model.chat import Chat
 from steadyrl.model.info import ModelInfo
 from steadyrl.model.policy import Policy
 
@@ -41,10 +42,10 @@ class _Siblings:
 class VllmEngine:
     recomputed_tokens: int | None = None
 
-    def __init__(self, recipe: Recipe, info: ModelInfo, stop_ids: Collection[int], notify: Notify) -> None:
+    def __init__(self, recipe: Recipe, info: ModelInfo, chat: Chat, notify: Notify) -> None:
         assert recipe.vllm is not None
         self._notify, self._retries = notify, recipe.vllm.retries
-        self._messages = Messages(stop_ids, info.images, info.config.get_text_config().vocab_size)
+        self._messages = Messages(info, chat)
         with ExitStack() as opened:
             urls = dict.fromkeys(recipe.vllm.servers)
             self._servers = [opened.enter_context(closing(Server(url, recipe.vllm))) for url in urls]

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,10 @@ from steadyrl.core.episodes import Prompt, TokenIds, Turn
 from steadyrl.core.errors import DivergedError, RunError
 from steadyrl.core.images import ImageRef
 from steadyrl.inference.engine import Request
+from steadyrl.inference.stop_strings import cut_at_stop_string
+from steadyrl.model.chat import Chat
 from steadyrl.model.image_reader import ImageReader
+from steadyrl.model.info import ModelInfo
 
 SEED_SPACING = 2**20  # reply i gets the request's seed plus i, and no group is this large
 FLOOR = -9999.0  # vLLM's spelling of a log-prob that is not finite
@@ -24,9 +26,9 @@ def vllm_seed(request: Request) -> int:
 
 
 class Messages:
-    def __init__(self, stop_ids: Collection[int], images: ImageReader | None, vocabulary: int) -> None:
-        self._stop_ids, self._images = stop_ids, images
-        self._banned = sorted(id_ for id_ in images.placeholder_ids if id_ < vocabulary) if images else []
+    def __init__(self, info: ModelInfo, chat: Chat) -> None:
+        self._stop_ids, self._images, self._spell = chat.stop_ids, info.images, chat.replies.spell
+        self._banned = sorted(id_ for id_ in info.banned_ids if id_ < info.config.get_text_config().vocab_size)
 
     def body(self, request: Request, replies: int, lists_choices: bool) -> dict[str, Any]:
         """Every field that shapes the distribution is given, so that no default of the server's can."""
@@ -68,7 +70,8 @@ class Messages:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
         if len(choices) != sampling["n"]:
             raise ValueError(f"{len(choices)} answers for {sampling['n']}")
-        return tuple(self._turn(prompt, sampling, choice) for choice in choices)
+        turns = (self._turn(prompt, sampling, choice) for choice in choices)
+        return tuple(cut_at_stop_string(turn, request.sampling.stop_strings, self._spell) for turn in turns)
 
     def _turn(self, prompt: Prompt, sampling: dict[str, Any], choice: dict[str, Any]) -> Turn:
         ids, entries = tuple(choice["token_ids"]), choice["logprobs"]["content"]

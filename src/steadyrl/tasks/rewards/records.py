@@ -18,6 +18,8 @@ class RewardInput:
     completion_ids: tuple[int, ...]
     truncated: bool
     columns: Mapping[str, Any]
+    prefill: str = ""  # the start of the reply that the prompt already holds, such as <think>
+    message: Mapping[str, Any] | None = None  # as in Episode
 
 
 @dataclass(frozen=True)

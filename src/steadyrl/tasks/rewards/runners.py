@@ -1,5 +1,6 @@
 """Runs a reward function under a deadline: in a process that can be killed, or in the trainer's own."""
 
+import ctypes
 import signal
 import threading
 from collections.abc import Callable
@@ -97,7 +98,7 @@ class LocalRunner:
 
     def result(self) -> list[Score] | Failure:
         if threading.current_thread() is not threading.main_thread():
-            return self._function(self._call)  # Python delivers signals to the main thread alone
+            return self._result_from_a_thread()
         thread_id, done, expired = threading.get_ident(), threading.Event(), threading.Event()
 
         def watch() -> None:
@@ -122,6 +123,22 @@ class LocalRunner:
             watcher.join()
             signal.signal(signal.SIGVTALRM, previous)
         return as_failure(timed_out(self._timeout_seconds)) if expired.is_set() else result
+
+    def _result_from_a_thread(self) -> list[Score] | Failure:
+        """Python delivers signals to the main thread alone, so anywhere else the call gets a thread to be left on."""
+        call, results = self._call, []
+
+        def score() -> None:
+            with suppress(_Deadline):
+                results.append(self._function(call))
+
+        thread = threading.Thread(target=score, name="steadyrl-reward", daemon=True)
+        thread.start()
+        thread.join(self._timeout_seconds)
+        if not thread.is_alive():
+            return results[0]
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Deadline))
+        return as_failure(timed_out(self._timeout_seconds))
 
     def close(self) -> None:
         """There is no process to end."""

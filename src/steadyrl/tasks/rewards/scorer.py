@@ -1,6 +1,7 @@
 """Scores groups of episodes with all of a recipe's rewards, and finds the sample behind a failure."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -135,7 +136,8 @@ class Scorer:
         if episode.play:
             columns[TRANSCRIPT] = [asdict(exchange) for exchange in episode.play.exchanges]
         prompt = task.prompt or (episode.play.goal if episode.play else "")
-        return RewardInput(prompt, episode.text, ids, episode.truncated, columns)
+        prefill = reply_prefill(task, episode.turns[-1].prompt.text)
+        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, episode.message)
 
     def _retry_failures(
         self, reward: StartedReward, first: list[Score] | Failure, call: Call, spans: list[range], tasks: list[Task]
@@ -198,6 +200,14 @@ class Scorer:
                 replace(episode, reward=total if math.isfinite(total) else None, rewards=named, notes=notes)
             )
         return tuple(combined)
+
+
+def reply_prefill(task: Task, prompt_text: str) -> str:
+    """A reply that the row has begun, or a tag that the prompt opens at its very end."""
+    if task.messages[-1]["role"] == "assistant":
+        return text_of(task.messages[-1])
+    opened = re.search(r"<\w+>\s*$", prompt_text[-100:])
+    return opened[0] if opened else ""
 
 
 def _with_greedy(group: Group) -> tuple[Episode, ...]:

@@ -12,6 +12,8 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.text import counted, excerpt
+from steadyrl.tasks.cells import structured
+from steadyrl.tasks.rewards.builtin import BUILT_IN
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score
 from steadyrl.tasks.user_code import describe_exception
 
@@ -26,7 +28,7 @@ _VERL_BATCH = {
 }
 _SUPPLIED = {
     "trl": ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
-    "single": ("prompt", "completion", "completion_ids", "truncated"),
+    "single": ("prompt", "completion", "completion_ids", "truncated", "prefill", "message"),
     "verl": (*_VERL_TEXT, "data_source", "extra_info"),
     "verl-batch": ("solution_strs", "data_sources", "extra_infos"),
 }
@@ -69,9 +71,7 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             fix = "Mend it, or set on_error: skip for this reward"
             if self._style == "trl" and "string indices" in str(error) and isinstance(call.samples[0].prompt, str):
-                fix = (
-                    "It may expect messages: as in TRL, a text prompt gives text completions. Write prompts as messages"
-                )
+                fix = "It may expect messages, and a text prompt gives text completions. Set data.as_messages: true"
             return Failure(f"raised {describe_exception(error)}", fix)
         if len(results) != len(call.samples):
             return _wrong_shape(counted(len(results), "value"), call)
@@ -110,6 +110,7 @@ class RewardFunction:
 
     def _ground_truth(self, sample: RewardInput) -> Any:
         nested = sample.columns.get("reward_model")
+        nested = structured(nested) if isinstance(nested, str) else nested
         options = (
             nested.get("ground_truth") if isinstance(nested, Mapping) else None,
             sample.columns.get(self._answer_column),
@@ -118,8 +119,11 @@ class RewardFunction:
         return next((option for option in options if option is not None), None)
 
     def _single_arguments(self, sample: RewardInput) -> dict[str, Any]:
-        own = (sample.prompt, sample.completion, list(sample.completion_ids), sample.truncated)
-        return self._columns(sample) | dict(zip(_SUPPLIED["single"], own, strict=True))
+        own: dict[str, Any] = {"prompt": sample.prompt, "completion": sample.completion, "truncated": sample.truncated}
+        own["completion_ids"] = list(sample.completion_ids)
+        if self._function in BUILT_IN.values():
+            return self._columns(sample) | own | {"prefill": sample.prefill, "message": _message(sample)}
+        return {"prefill": sample.prefill, "message": _message(sample)} | self._columns(sample) | own
 
     def _verl_arguments(self, sample: RewardInput) -> dict[str, Any]:
         text_name = next((name for name in _VERL_TEXT if name in self._names), _VERL_TEXT[0])
@@ -142,17 +146,16 @@ class RewardFunction:
         rows = [self._columns(sample) for sample in call.samples]
         return {name: [row[name] for row in rows] for name in rows[0] if name != "completion"} | {
             "prompts": [sample.prompt for sample in call.samples],
-            "completions": [
-                sample.completion
-                if isinstance(sample.prompt, str)
-                else [{"role": "assistant", "content": sample.completion}]
-                for sample in call.samples
-            ],
+            "completions": [one.completion if isinstance(one.prompt, str) else [_message(one)] for one in call.samples],
             "completion_ids": [list(sample.completion_ids) for sample in call.samples],
             "trainer_state": SimpleNamespace(global_step=call.steps_done, max_steps=call.total_steps),
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * len(extras)),
         }
+
+
+def _message(sample: RewardInput) -> dict[str, Any]:
+    return dict(sample.message or {"role": "assistant", "content": sample.completion})
 
 
 def _style(function: Callable[..., Any], names: list[str]) -> str:

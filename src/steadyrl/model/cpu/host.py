@@ -1,13 +1,14 @@
-"""The host's memory: this process's share of it, and how it is handed out."""
+"""This process's share of the host's memory and cores, and how that memory is handed out."""
 
 import ctypes
 import functools
 import os
 import platform
 
-import psutil
+import torch
 import torch.distributed as dist
 
+from steadyrl.core.container import core_limit, memory_bytes
 from steadyrl.core.launcher import launched
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -17,7 +18,14 @@ def host_bytes() -> int:
     """Divided among the ranks on this machine."""
     place = launched()
     ranks = place.local_size if place else dist.get_world_size() if dist.is_initialized() else 1
-    return psutil.virtual_memory().total // ranks
+    return memory_bytes() // ranks
+
+
+def respect_core_limit() -> None:
+    """torch starts a thread for each core of the machine, and a container's quota would then stall them all in turn."""
+    limit = core_limit()
+    if limit and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(limit, torch.get_num_threads()))
 
 
 @functools.cache

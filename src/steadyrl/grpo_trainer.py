@@ -1,0 +1,95 @@
+"""`steadyrl.train` behind the constructor of TRL's GRPOTrainer, so that a TRL script changes only its import."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrl.api import train
+from steadyrl.backends.trl.options import require_trl
+from steadyrl.core.errors import InputError
+from steadyrl.core.results import RunResult
+from steadyrl.training.callbacks import Callback
+from steadyrl.training.hub import create_repository, upload
+
+
+class GRPOTrainer:
+    """Further keyword arguments go to `steadyrl.train`, such as `devices=2` or `sampling={"stop_strings": ...}`."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        peft_config: Any = None,
+        callbacks: Iterable[Callback] | None = None,
+        **sections: Any,
+    ) -> None:
+        require_trl()
+        from trl import GRPOConfig
+
+        self.args, self._model, self._adds_adapter = args or GRPOConfig(), model, peft_config is not None
+        self.result: RunResult | None = None
+        first_row = next(iter(train_dataset or ()), None)
+        data = {"train": train_dataset, "eval": eval_dataset}
+        if isinstance(first_row, Mapping) and isinstance(first_row.get("prompt"), str):
+            data["chat"] = False  # TRL gives a text prompt to the model as it is
+        has_adapter = self._adds_adapter or hasattr(model, "get_base_model")
+        spec = {"name": model, "lora": peft_config, "export": "adapter" if has_adapter else "merged"}
+        self._recipe = {"model": spec, "data": data, "rewards": reward_funcs}
+        self._options = {"tokenizer": processing_class, "callbacks": callbacks or (), "trainer": "steadyrl", **sections}
+
+    def train(self, resume_from_checkpoint: bool | None = None) -> RunResult:
+        """As in TRL, a model that was passed loaded has the trained weights afterwards."""
+        if not isinstance(resume_from_checkpoint, bool | None):
+            raise InputError(
+                "A run goes on from the last checkpoint in its output_dir. Pass resume_from_checkpoint=True."
+            )
+        self.result = train(self._recipe, resume=bool(resume_from_checkpoint), trl_config=self.args, **self._options)
+        if not isinstance(self._model, str):
+            self._take_weights(self.result.final)
+        return self.result
+
+    @property
+    def model(self) -> Any:
+        return _load(self._final()) if isinstance(self._model, str) else self._model
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        shutil.copytree(self._final(), output_dir or self._final().parent, dirs_exist_ok=True)
+
+    def push_to_hub(self, **_card_fields: Any) -> str:
+        name = self.args.hub_model_id or Path(self.args.output_dir).name
+        return upload(self._final(), create_repository(name, private=self.args.hub_private_repo is not False))
+
+    def _final(self) -> Path:
+        if self.result is None:
+            raise InputError("Nothing has been trained yet. Call train() first.")
+        return self.result.final
+
+    def _take_weights(self, final: Path) -> None:
+        import peft
+
+        if self._adds_adapter:
+            self._model = peft.PeftModel.from_pretrained(self._model, final)
+        elif isinstance(self._model, peft.PeftModel):
+            weights = peft.load_peft_weights(str(final), device="cpu")
+            peft.set_peft_model_state_dict(self._model, weights, self._model.active_adapter)
+        else:
+            self._model.load_state_dict(_load(final).state_dict())
+
+
+def _load(folder: Path) -> Any:
+    import peft
+    from transformers import AutoConfig
+
+    from steadyrl.model.parts import auto_class
+
+    if not (folder / "adapter_config.json").exists():
+        return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    base = str(peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path)
+    return peft.PeftModel.from_pretrained(auto_class(AutoConfig.from_pretrained(base)).from_pretrained(base), folder)

@@ -1,0 +1,148 @@
+"""Writes the trained model, then loads it as a stranger would and compares the two."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+from steadyrl.core.recipe import Model
+from steadyrl.model.chat import Chat
+from steadyrl.model.info import ModelInfo, loading
+from steadyrl.model.loading import load_base
+from steadyrl.model.parts import auto_class
+from steadyrl.model.policy import Policy
+from steadyrl.model.weights import save_weights
+
+_TRIAL_TEXT = "Some text to try: 12 + 30 = 42, and so on. It ends here"
+_TRIAL_TOKENS = 16
+_TOLERANCES = {2: 0.1, 4: 5e-4, 8: 5e-4}  # on the logits' relative error, by the bytes of the narrowest weight
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float  # of the logits, relative to their spread
+    tolerance: float
+    fault: str | None = None  # any other difference
+
+    @property
+    def problem(self) -> str | None:
+        return self.fault or (None if self.error <= self.tolerance else f"its logits differ by {self.error:.1e}")
+
+
+def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Path) -> Comparison:
+    """The policy moves to the host and may be merged, so it is of no further use."""
+    model, dtype = policy.network.model.to("cpu"), _export_dtype(policy, spec, info)
+    merges = policy.adapter is not None and spec.export == "merged"
+    if merges and dtype.itemsize >= 4:
+        model.to(dtype)  # now, for the sharpest comparison
+    with policy.as_stock():
+        expected = trial_logits(model, info)
+    narrowest = min(dtype.itemsize, *(weight.itemsize for weight in model.parameters()))
+    if merges:
+        from steadyrl.model.adapters import merge
+
+        assert policy.adapter is not None
+        merge(model, policy.adapter.peft_model, dtype)
+        policy = replace(policy, adapter=None)
+    _cast(model, dtype, only_trained=policy.adapter is not None)
+    save_weights(policy, folder, chat.stop_ids)
+    chat.save(folder)
+
+    with loading(f"{folder}, which was just written"):
+        reloaded = _reload(policy, spec, info, folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        error = float(relative_errors(trial_logits(reloaded, info), expected).mean())
+    fault = None if policy.adapter else _other_weight(model, reloaded)
+    if tokenizer.chat_template != chat.tokenizer.chat_template or _trial_ids(tokenizer) != _trial_ids(chat.tokenizer):
+        fault = "its tokenizer or chat template differs"
+    return Comparison(error, _TOLERANCES[narrowest], fault)
+
+
+def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> Comparison:
+    """An untrained policy against the model as transformers and peft load it for anyone else."""
+    import peft
+
+    from steadyrl.model.adapters import holder_for
+
+    model = policy.network.model
+    frozen_dtype = min((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
+    start, _ = load_base(spec, info, frozen_dtype, notify=lambda finding: None)
+    if spec.adapter and Path(spec.adapter).is_dir():
+        for weight in (*start.get_input_embeddings().parameters(), *start.get_output_embeddings().parameters()):
+            weight.data = weight.data.clone()  # a passed model's own must not be overwritten
+        start.resize_token_embeddings(policy.network.config.vocab_size, mean_resizing=False)
+        holder = holder_for(start, peft.load_peft_weights(spec.adapter, device="cpu"))
+        peft.PeftModel.from_pretrained(holder, spec.adapter, torch_device="cpu")
+        start.set_output_embeddings(holder.get_output_embeddings())
+    with policy.as_stock():
+        errors = relative_errors(trial_logits(model, info), trial_logits(start.eval(), info))
+    return Comparison(float(errors.mean()), _TOLERANCES[frozen_dtype.itemsize])
+
+
+@torch.no_grad()
+def trial_logits(model: PreTrainedModel, info: ModelInfo) -> Tensor:
+    ids = torch.tensor([_trial_ids(info.tokenizer)], device=model.device)
+    narrow = {weight.dtype for weight in model.parameters() if weight.itemsize == 2}
+    with torch.autocast(model.device.type, next(iter(narrow), None), enabled=bool(narrow)):
+        logits: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    return logits[0].float().cpu()
+
+
+def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    """For each row, the distance between the two sets of log-probs, over the spread of those expected."""
+    expected = expected.log_softmax(dim=-1)
+    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1).clamp(min=1e-6)
+    errors: Tensor = (logits.log_softmax(dim=-1) - expected).norm(dim=-1) / spread
+    return errors
+
+
+def _trial_ids(tokenizer: Any) -> list[int]:
+    return list(tokenizer.encode(_TRIAL_TEXT)[:_TRIAL_TOKENS])
+
+
+def _export_dtype(policy: Policy, spec: Model, info: ModelInfo) -> torch.dtype:
+    if spec.export_dtype is None:
+        return torch.promote_types(policy.network.compute_dtype, torch.float32)
+    source = info.config.dtype or info.config.get_text_config().dtype if info.loaded is None else info.loaded.dtype
+    chosen = (source or "float32") if spec.export_dtype == "source" else spec.export_dtype
+    dtype: torch.dtype = getattr(torch, chosen) if isinstance(chosen, str) else chosen
+    return dtype
+
+
+def _cast(model: PreTrainedModel, dtype: torch.dtype, only_trained: bool) -> None:
+    """Buffers stay as they are, and so do the weights that this family keeps in float32."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, weight in model.named_parameters():
+        if (weight.requires_grad or not only_trained) and not any(part in name for part in kept):
+            weight.data = weight.data.to(dtype)
+    if not only_trained:
+        for config in filter(None, (getattr(model.config, name) for name in model.config.sub_configs)):
+            config.dtype = dtype
+
+
+def _reload(policy: Policy, spec: Model, info: ModelInfo, folder: Path) -> PreTrainedModel:
+    if policy.adapter is None:
+        remote = {"trust_remote_code": spec.trust_remote_code}
+        eager = "eager" if policy.stock_attention == "eager" else None
+        kind = auto_class(AutoConfig.from_pretrained(folder, **remote))
+        model: PreTrainedModel = kind.from_pretrained(folder, attn_implementation=eager, **remote)
+        return model
+    from steadyrl.model.adapters import attach_saved
+
+    model, own_adapter = load_base(spec, info, policy.network.compute_dtype, notify=lambda finding: None)
+    if own_adapter is not None:
+        own_adapter.unload()
+    attach_saved(model, str(folder))
+    model.cpu().eval()
+    return model
+
+
+def _other_weight(model: PreTrainedModel, reloaded: PreTrainedModel) -> str | None:
+    saved = dict(reloaded.named_parameters(remove_duplicate=False))
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if name not in saved or not torch.equal(saved[name].to(weight.dtype), weight):
+            return f"its {name} differs"
+    return None
