@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: quickstart test test-slow gpu-check lint bench wheel-check constraints
+.PHONY: quickstart test test-slow test-floors gpu-check lint bench wheel-check constraints
 
 quickstart: .venv/installed
 	$(BIN)/steadyrl train examples/quickstart.yaml $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(PYTEST) -m slow $(ARGS)
+
+test-floors: .venv/installed-dev
+	.ci/floors-check $(ARGS)
 
 # A GPU machine often has torch and no network. There, unless .venv exists, this uses PYTHON as it is.
 gpu-check:

@@ -56,7 +56,7 @@ def test_both_paths_sample_the_same_tokens(policy):
 @pytest.mark.parametrize("filters", FILTERS)
 def test_draws_follow_the_distribution(filters):
     logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0))  # not a square, so the blocks are padded
-    sampler = TokenSampler((), None)
+    sampler = TokenSampler((), None, str)
     completions = [sampler.start(request) for request in group(PROMPTS[0], 1000, temperature=0.8, **filters)]
     for _ in range(40):
         sampler.draw(logits.expand(1000, -1), completions)

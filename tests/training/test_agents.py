@@ -137,7 +137,7 @@ def test_verify_and_evaluate_work_in_an_environment(overrides):
 
 @pytest.mark.parametrize(("trainer", "shown"), [("steadyrl", 300), ("trl", 300), ("trl", 20)])
 def test_the_first_prompt_is_logged_once_on_both_paths(project, capsys, trainer, shown):
-    overrides = ["run.steps=2", f"data.system_prompt={'z' * 400}", "model.name=" + str(vision_folder())]
+    overrides = ["run.steps=2", f"data.system_prompt={'z' * 600}", "model.name=" + str(vision_folder())]
     steadyrl.train(project, overrides + [f"run.shown_prompt_characters={shown}"] * (shown != 300), trainer=trainer)
     out, start = capsys.readouterr().out, "<|im_start|>system\n"
     assert out.count(start) == 1

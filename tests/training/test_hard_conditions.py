@@ -184,7 +184,7 @@ def test_rewards_can_have_messages_for_text_rows():
 
 
 def test_the_terminal_shows_the_prompts_end_and_sample_completions(capsys):
-    recorder, run = Recorder(), {"steps": 3, "shown_prompt_characters": 40, "shown_completions": 2, "show_every": 3}
+    recorder, run = Recorder(), {"steps": 3, "shown_prompt_characters": 50, "shown_completions": 2, "show_every": 3}
     sections = {"data": [{"prompt": "x" * 100 + "why?"}], "rewards": [varied], "sampling": {"max_new_tokens": 6}}
     steadyrl.train(model=str(model_folder()), run=run, callbacks=[recorder], **sections)
     shown = capsys.readouterr().out

@@ -277,8 +277,8 @@ def test_resuming_never_throws_finished_work_away():
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("run.json", '{"format_version": 3}', "has format 3"),
-        ("checkpoints/step-000003/state.json", '{"format_version": 3}', "has format 3"),
+        ("run.json", '{"format_version": 4}', "has format 4"),
+        ("checkpoints/step-000003/state.json", '{"format_version": 4}', "has format 4"),
         ("checkpoints/step-000003/state.json", "{", "is damaged"),
         ("checkpoints/step-000003/model.safetensors", "", "is damaged"),
         ("checkpoints/step-000003/optimizer/__0_0.distcp", "", "is damaged"),

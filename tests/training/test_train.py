@@ -97,7 +97,7 @@ def test_the_run_folder(project):
 
     description = json.loads((folder / "run.json").read_text())
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=project.parent, text=True).strip()
-    assert (description["format_version"], description["git_commit"]) == (2, commit)
+    assert (description["format_version"], description["git_commit"]) == (3, commit)
     assert description["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert load_recipe(folder / "recipe.yaml") == load_recipe(project, ["algorithm.preset=gspo"])
     assert "clip_high: 0.0004" in (folder / "recipe.yaml").read_text()

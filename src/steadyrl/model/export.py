@@ -22,7 +22,7 @@ _TOLERANCES = {2: 0.1, 4: 5e-4, 8: 5e-4}  # on the logits' relative error, by th
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ModelDifference:
     error: float  # of the logits, relative to their spread
     tolerance: float
     fault: str | None = None  # any other difference
@@ -32,7 +32,7 @@ class Comparison:
         return self.fault or (None if self.error <= self.tolerance else f"its logits differ by {self.error:.1e}")
 
 
-def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Path) -> Comparison:
+def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Path) -> ModelDifference:
     """The policy moves to the host and may be merged, so it is of no further use."""
     model, dtype = policy.network.model.to("cpu"), _export_dtype(policy, spec, info)
     merges = policy.adapter is not None and spec.export == "merged"
@@ -58,10 +58,10 @@ def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Pat
     fault = None if policy.adapter else _other_weight(model, reloaded)
     if tokenizer.chat_template != chat.tokenizer.chat_template or _trial_ids(tokenizer) != _trial_ids(chat.tokenizer):
         fault = "its tokenizer or chat template differs"
-    return Comparison(error, _TOLERANCES[narrowest], fault)
+    return ModelDifference(error, _TOLERANCES[narrowest], fault)
 
 
-def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> Comparison:
+def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> ModelDifference:
     """An untrained policy against the model as transformers and peft load it for anyone else."""
     import peft
 
@@ -79,7 +79,7 @@ def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> Comparis
         start.set_output_embeddings(holder.get_output_embeddings())
     with policy.as_stock():
         errors = relative_errors(trial_logits(model, info), trial_logits(start.eval(), info))
-    return Comparison(float(errors.mean()), _TOLERANCES[frozen_dtype.itemsize])
+    return ModelDifference(float(errors.mean()), _TOLERANCES[frozen_dtype.itemsize])
 
 
 @torch.no_grad()
@@ -87,7 +87,10 @@ def trial_logits(model: PreTrainedModel, info: ModelInfo) -> Tensor:
     ids = torch.tensor([_trial_ids(info.tokenizer)], device=model.device)
     narrow = {weight.dtype for weight in model.parameters() if weight.itemsize == 2}
     with torch.autocast(model.device.type, next(iter(narrow), None), enabled=bool(narrow)):
-        logits: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        # The class's own method, since TRL leaves one on the object that computes in bfloat16.
+        logits: Tensor = (
+            type(model).forward(model, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        )
     return logits[0].float().cpu()
 
 

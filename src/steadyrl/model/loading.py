@@ -114,6 +114,8 @@ def _twin(loaded: Any, dtype: torch.dtype, attention: str | None) -> tuple[PreTr
     twin = copy.deepcopy(loaded, memo)
     remove_hook_from_module(twin, recurse=True)
     model = twin.get_base_model() if is_adapted else twin
+    for part in (twin, model):  # a Trainer that has trained it leaves a method that computes in bfloat16
+        vars(part).pop("forward", None)
     if attention or "flash" in str(model.config._attn_implementation):
         model.set_attn_implementation(attention or "sdpa")
     return model, twin if is_adapted else None

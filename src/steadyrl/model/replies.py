@@ -26,7 +26,7 @@ _TAG = re.compile(r"</?\w+>|\[/?THINK\]")
 
 
 @dataclass(frozen=True)
-class Reply:
+class ParsedReply:
     text: str
     message: Message | None
 
@@ -53,7 +53,7 @@ class ReplyReader:
     def spell(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def read(self, turn: Turn, stop_strings: Sequence[str] = ()) -> Reply:
+    def read(self, turn: Turn, stop_strings: Sequence[str] = ()) -> ParsedReply:
         ids = turn.sampled_ids if turn.sampled_ids[-1] in self._spoken_stop_ids else turn.spoken_ids
         text = _up_to(self.spell([id_ for id_ in ids if id_ not in self._hidden_ids]), stop_strings)
         message = self._parse(turn, stop_strings) if self._schema else None
@@ -62,7 +62,7 @@ class ReplyReader:
             message and "think>" not in str(self._schema) and message.keys() & {"thinking", "reasoning_content"}
         )
         is_in_channel = message and message["content"] and "<|channel|>" in str(self._schema)
-        return Reply(message["content"] if message and (has_channel or is_in_channel) else text, message)
+        return ParsedReply(message["content"] if message and (has_channel or is_in_channel) else text, message)
 
     def _parse(self, turn: Turn, stop_strings: Sequence[str]) -> Message | None:
         """None for a reply that does not follow the format."""

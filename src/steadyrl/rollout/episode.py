@@ -10,7 +10,7 @@ from steadyrl.core.seeds import ReplySeed
 from steadyrl.inference.engine import Engine, Request
 from steadyrl.model.chat import Chat, UnusableImage
 from steadyrl.model.packing import common_length
-from steadyrl.model.replies import Reply
+from steadyrl.model.replies import ParsedReply
 from steadyrl.tasks.agents.episode_state import EpisodeState
 from steadyrl.tasks.agents.pool import EnvPool
 from steadyrl.tasks.agents.worker import ScoreRequest
@@ -41,7 +41,7 @@ class EpisodeRunner:
             shared_tokens = common_length(self.shared_prefix, prompt.ids[:-1])
             request = Request(prompt, seed, episode.sampling, shared_tokens, episode.group_id, episode.episode_id)
             turns.append(await self.engine.generate(request))
-        last = self.chat.replies.read(turns[-1], episode.sampling.stop_strings) if turns else Reply("", None)
+        last = self.chat.replies.read(turns[-1], episode.sampling.stop_strings) if turns else ParsedReply("", None)
         if isinstance(episode.start, Prompt):
             return Episode(tuple(turns), last.text, message=last.message)
         answer = episode.start.answer()

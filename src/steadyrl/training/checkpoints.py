@@ -45,7 +45,8 @@ class Checkpoints:
                 save_weights(policy, draft, chat.stop_ids)
             chat.save(draft)
             backend.save_optimizer(draft)
-            files = (path for path in sorted(draft.rglob("*")) if path.is_file())
+            # The optimiser's index holds a random id, which would make the state.json of two equal runs differ.
+            files = (path for path in sorted(draft.rglob("*")) if path.is_file() and path.name != ".metadata")
             state["checksums"] = {str(path.relative_to(draft)): file_checksum(path) for path in files}
             (draft / "state.json").write_text(to_json(state, indent=2) + "\n")
 

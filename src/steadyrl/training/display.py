@@ -23,7 +23,7 @@ from steadyrl.core.vllm import Vllm
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan, TrainedWeights, shown_examples
 
 MAX_REPEATS_OF_A_FINDING = 3
-SHOWN_COMPLETION_CHARACTERS = 600
+SHOWN_COMPLETION_CHARACTERS = 400
 
 
 class _Console(Console):
@@ -92,7 +92,7 @@ class Display(Printer):
 
     def on_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         for example in shown_examples(step, groups, self._recipe.run):
-            self.say(textwrap.indent(both_ends(example.prompt, 200), "  "), "cyan")
+            self.say(textwrap.indent(both_ends(example.prompt, 150), "  "), "cyan")
             completion = textwrap.indent(both_ends(example.completion, SHOWN_COMPLETION_CHARACTERS), "    ")
             self.say(f"    [reward {number(example.reward, 2)}]\n{completion}")
 
@@ -151,10 +151,11 @@ class Display(Printer):
 
 def both_ends(text: str, characters: int, advice: str = "") -> str:
     """The end matters as much as the start: it is where a prompt hands over to the model, and a reply answers."""
-    if len(text) <= characters:
+    end_characters = (characters + 1) // 2
+    if len(text) <= characters + end_characters:
         return text
-    left_out = f"[{counted(len(text) - characters, 'more character')}{advice}]"
-    return f"{text[: characters // 2]}\n{left_out}\n{text[characters // 2 - characters :]}"
+    left_out = f"[{counted(len(text) - characters - end_characters, 'more character')}{advice}]"
+    return f"{text[:characters]}\n{left_out}\n{text[-end_characters:]}"
 
 
 def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:

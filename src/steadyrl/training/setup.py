@@ -68,7 +68,6 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         info = read_model_info(recipe.model, bool(shows_images), objects)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
         doubts = [*tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
-        doubts += doubts_about_template(chat, recipe, keeps_transcripts=bool(pool and pool.style.transcript))
         tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify))
         sampling = recipe.sampling if trains else recipe.eval_sampling
         tasks = fitting_tasks(tasks, recipe, tools, sampling.max_new_tokens, notify)
@@ -78,6 +77,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
             plan = make_plan(recipe, len(tasks))
             _announce(recipe, plan, callbacks)
 
+        doubts += doubts_about_template(chat, recipe, keeps_transcripts=bool(pool and pool.style.transcript))
         doubts += doubts_about_images(tasks, recipe, bool(shows_images)) if info.images else ()
         for finding in doubts:
             notify(finding)
