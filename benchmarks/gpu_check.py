@@ -2,13 +2,14 @@
 
 import importlib.util
 import os
-import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import torch
 
-NEEDED = ("cachetools", "datasets", "hypothesis", "peft", "psutil", "pydantic", "pytest", "rich", "trl", "xdist")
+NEEDED = ("cachetools", "datasets", "hypothesis", "peft", "pydantic", "pytest", "rich", "trl", "xdist")
 TESTS = (
     "tests/test_gpu.py",
     "tests/inference/test_contract.py",
@@ -24,11 +25,14 @@ def run(name: str, arguments: list[str], device: str) -> bool:
     print(f"\n== {name}", flush=True)
     started = time.monotonic()
     environment = os.environ | {"STEADYRL_TEST_DEVICE": device, "HF_HUB_OFFLINE": "1"}
+    process = psutil.Popen([sys.executable, "-m", *arguments], env=environment)
     try:
-        command = [sys.executable, "-m", *arguments]
-        passed = subprocess.run(command, env=environment, timeout=LIMIT_SECONDS, check=False).returncode == 0
-    except subprocess.TimeoutExpired:
+        passed = process.wait(LIMIT_SECONDS) == 0
+    except psutil.TimeoutExpired:
         passed = False
+        for started_here in (*process.children(recursive=True), process):  # or they would keep the GPU busy
+            with suppress(psutil.NoSuchProcess):
+                started_here.kill()
     print(f"== {name} {'passed' if passed else 'FAILED'} after {time.monotonic() - started:.0f} s", flush=True)
     return passed
 

@@ -2,14 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from steadyrl.api import train
+from steadyrl.api import evaluate, train
 from steadyrl.backends.trl.options import require_trl
 from steadyrl.core.errors import InputError
-from steadyrl.core.results import RunResult
+from steadyrl.core.results import Evaluation, RunResult
+from steadyrl.core.run_folder import RunFolder
 from steadyrl.training.callbacks import Callback
 from steadyrl.training.hub import create_repository, upload
 
@@ -35,32 +37,58 @@ class GRPOTrainer:
 
         self.args, self._model, self._adds_adapter = args or GRPOConfig(), model, peft_config is not None
         self.result: RunResult | None = None
-        first_row = next(iter(train_dataset or ()), None)
+        self.processing_class = processing_class
+        train_dataset = list(train_dataset) if isinstance(train_dataset, Iterator) else train_dataset
+        rows = train_dataset[:1].to_dict("records") if hasattr(train_dataset, "iterrows") else train_dataset
+        first_row = next(iter(rows or ()), None)
+        sections = {name: value for name, value in sections.items() if value not in (None, (None, None))}
         data = {"train": train_dataset, "eval": eval_dataset}
         if isinstance(first_row, Mapping) and isinstance(first_row.get("prompt"), str):
             data["chat"] = False  # TRL gives a text prompt to the model as it is
         has_adapter = self._adds_adapter or hasattr(model, "get_base_model")
         spec = {"name": model, "lora": peft_config, "export": "adapter" if has_adapter else "merged"}
-        self._recipe = {"model": spec, "data": data, "rewards": reward_funcs}
+        self._recipe: dict[str, Any] = {"model": spec, "data": data, "rewards": reward_funcs}
         self._options = {"tokenizer": processing_class, "callbacks": callbacks or (), "trainer": "steadyrl", **sections}
 
-    def train(self, resume_from_checkpoint: bool | None = None) -> RunResult:
+    def train(self, resume_from_checkpoint: bool | None = None, allow_changes: bool = False) -> RunResult:
         """As in TRL, a model that was passed loaded has the trained weights afterwards."""
         if not isinstance(resume_from_checkpoint, bool | None):
             raise InputError(
                 "A run goes on from the last checkpoint in its output_dir. Pass resume_from_checkpoint=True."
             )
-        self.result = train(self._recipe, resume=bool(resume_from_checkpoint), trl_config=self.args, **self._options)
+        resume = bool(resume_from_checkpoint)
+        if self._adds_adapter and hasattr(self._model, "get_base_model"):  # from the last call
+            self._model = self._model.unload()
+        self.result = train(
+            self._recipe, resume=resume, allow_changes=allow_changes, trl_config=self.args, **self._options
+        )
         if not isinstance(self._model, str):
             self._take_weights(self.result.final)
         return self.result
+
+    def evaluate(self) -> Evaluation:
+        """Scores the trained model on `eval_dataset`."""
+        objects: Any = {key: self._recipe[key] for key in ("data", "rewards")}
+        model = {"name": self.model, "lora": None, "adapter": None, "export": "merged"}
+        return evaluate(self._final().parent, model=model, tokenizer=self.processing_class, **objects)
 
     @property
     def model(self) -> Any:
         return _load(self._final()) if isinstance(self._model, str) else self._model
 
+    @property
+    def state(self) -> SimpleNamespace:
+        lines = list(RunFolder(self.result.folder).read("metrics")) if self.result else []
+        return SimpleNamespace(global_step=self.result.steps if self.result else 0, log_history=lines)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"steadyrl's GRPOTrainer has no {name}. Its `result` has the run folder and the metrics.")
+
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        shutil.copytree(self._final(), output_dir or self._final().parent, dirs_exist_ok=True)
+        final, folder = self._final(), Path(output_dir or self._final().parent)
+        if folder.resolve() != final.resolve():
+            (folder / "adapter_config.json").unlink(missing_ok=True)  # an earlier adapter's would hide a whole model
+            shutil.copytree(final, folder, dirs_exist_ok=True)
 
     def push_to_hub(self, **_card_fields: Any) -> str:
         name = self.args.hub_model_id or Path(self.args.output_dir).name
@@ -80,7 +108,9 @@ class GRPOTrainer:
             weights = peft.load_peft_weights(str(final), device="cpu")
             peft.set_peft_model_state_dict(self._model, weights, self._model.active_adapter)
         else:
-            self._model.load_state_dict(_load(final).state_dict())
+            trained = dict(_load(final).named_parameters(remove_duplicate=False))
+            for name, weight in self._model.named_parameters():  # in float32, since bfloat16 would lose small updates
+                weight.data = trained[name].data.to(weight.device, copy=True)
 
 
 def _load(folder: Path) -> Any:

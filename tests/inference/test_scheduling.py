@@ -17,7 +17,9 @@ from steadyrl.core.recipe import Sampling
 from steadyrl.core.seeds import ReplySeed
 from steadyrl.inference.cuda_graphs import CudaGraphs
 from steadyrl.inference.engine import Request
+from steadyrl.inference.kv_cache import KvCache, PagedState
 from steadyrl.inference.local import LocalCore
+from steadyrl.inference.paged_attention import Padding, page_tables
 from steadyrl.model.cpu import onednn_linear
 from tests.support import reference
 from tests.support.engines import count_tokens, generate, group, local_engine, run_all
@@ -124,6 +126,53 @@ def test_a_cache_that_is_somewhat_too_small_costs_little_and_is_not_exceeded(sma
     play(engine, tasks=1, size=8, turns=20)
     assert 0 < engine.recomputed_tokens < tokens, "computing every turn's prompt again would cost ten times as much"
     assert max(slots) * 4 <= tokens * 3 // 4
+
+
+def test_the_plain_path_samples_a_prompts_rows_together():
+    policy, _, counts = models("lfm2")
+    groups = [group(random_prompt(random.Random(n), 5), 8, n, max_new_tokens=30) for n in range(4)]
+    counts.clear()
+    turns = generate(local_engine(policy, STOP_IDS, sampling_batch=12), *groups)
+    assert len(counts) == sum(max(len(turn.sampled_ids) for turn in turns[at : at + 8]) for at in range(0, 32, 8))
+
+
+def test_a_system_prompt_outlives_the_groups_that_use_it():
+    policy, _, counts = models()
+    engine = local_engine(policy, STOP_IDS)
+
+    async def one_after_another():
+        played = []
+        for task in range(3):
+            played.append(await episode(engine, task, 0, turns=1))
+            engine.release(task)
+        return played
+
+    counts.clear()
+    (episodes,) = run_all(engine, [one_after_another()])
+    assert sum(counts) == necessary_tokens(episodes)
+
+
+def test_a_prompt_that_fits_only_in_short_chunks_is_sampled():
+    policy = make_policy(make_recipe(model={"device": "cpu"}))
+    requests = group(random_prompt(random.Random(0), 200), 2, max_new_tokens=3)
+    expected = generate(local_engine(policy), requests)
+
+    def cramped(_, inputs):
+        if inputs[0].numel() > 70:
+            raise torch.OutOfMemoryError
+
+    policy.network.model.get_input_embeddings().register_forward_pre_hook(cramped)
+    assert sampled_ids([generate(local_engine(policy), requests)]) == sampled_ids([expected])
+
+
+def test_padding_for_graphs_keeps_to_the_cache_limit_and_wastes_few_readers():
+    cache, padding = KvCache(4, 4 * 500, torch.device("cpu")), Padding()
+    system = cache.extend(PagedState(), 16, 0)
+    prompts = [cache.extend(system, 32, 0) for _ in range(12)]
+    states = [cache.extend(prompt, 1, 0) for prompt in prompts for _ in range(32)]
+    _, *zones = page_tables(cache, states, padding)
+    assert cache.slots <= 1.05 * 500
+    assert sum(len(zone) * (len(zone[0]) - 1) for zone in zones) < 1.5 * sum(len(state.pages) for state in states)
 
 
 def core_of(policy, **memory):

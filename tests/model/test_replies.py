@@ -21,6 +21,15 @@ def test_tags_that_are_special_tokens_stay(sampling):
     assert (episode.text, episode.reward, episode.truncated) == (text, 1, False)
 
 
+def test_tags_that_a_default_system_prompt_mentions_stay():
+    tokenizer = byte_tokenizer("Answer in <|a|> and <|/a|>.\r\n" + CHATML, ["<|im_start|>", "<|a|>", "<|/a|>"])
+    sections = {
+        "sampling": {"stop_tokens": "<|/a|>"},
+        "data": {"train": ASKED, "chat_template": tokenizer.chat_template},
+    }
+    assert saying("<|a|>5<|/a|>", tokenizer, **sections).episodes[0].text == "<|a|>5<|/a|>"
+
+
 def test_the_marks_of_a_turn_do_not():
     template = CHATML.replace("{{ m.content }}", "<|begin|>{{ m.content }}<|done|>")
     tokenizer = byte_tokenizer(template, ["<|im_start|>", "<|begin|>", "<|done|>"])

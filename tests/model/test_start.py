@@ -50,6 +50,30 @@ def test_an_adapter_for_either_class_of_a_hybrid_is_the_start_and_comes_back(kin
     assert (final / "preprocessor_config.json").read_text() == '{"patch_size": 4}'
 
 
+def test_a_new_adapter_for_the_whole_class_is_never_silently_dropped_by_the_text_only_one():
+    base = saved(multimodal_model(byte_tokenizer(), "qwen3_5"), byte_tokenizer())
+    seen = one_step({"name": base, "lora": {"targets": ["q_proj"]}, "export": "adapter"}, ["optimizer.lr=1e-2"])
+    assert gap(peft.PeftModel.from_pretrained(as_a_stranger(base), seen.result.final), as_a_stranger(base)) > 1e-3
+    with pytest.raises(ValueError, match="not found"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(seen.result.final)
+    assert seen.rules == {"adapter-class"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"lora_bias": True}, "Set model.export: adapter"), ({"init_lora_weights": "pissa_niter_4"}, "at random")],
+)
+def test_an_adapter_that_could_not_be_exported_is_refused_before_training(options, message):
+    with pytest.raises(steadyrl.InputError, match=message):
+        one_step({"name": saved(text_model(byte_tokenizer()), byte_tokenizer()), "lora": {"options": options}})
+
+
+def test_an_adapter_for_another_base_gets_a_warning():
+    sft(as_a_stranger(saved(text_model(byte_tokenizer()), byte_tokenizer(), "small-base")))
+    other = saved(text_model(byte_tokenizer()), byte_tokenizer(), "small-instruct")
+    assert one_step({"name": other, "adapter": "sft"}).rules == {"adapter-base-differs"}
+
+
 def test_an_adapters_template_and_stop_token_are_used():
     base = saved(text_model(byte_tokenizer()), byte_tokenizer())
     sft(as_a_stranger(base))
@@ -114,16 +138,18 @@ def test_an_adapter_that_does_not_fit_is_refused(damage, message):
         ("gpt_oss", {"targets": ["q_proj", "down_proj"]}, {"lora-misses-experts"}, "target_parameters"),
         ("gpt_oss", {"options": {"target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}}, set(), ""),
         ("mixtral", {}, set(), ""),
+        ("llama4_text", {}, {"lora-misses-experts"}, "target_parameters"),
     ],
 )
 def test_what_a_new_adapter_misses_is_said(family, lora, rules, message):
     experts = {} if family == "llama" else {"num_local_experts": 2, "num_experts_per_tok": 2}
+    experts |= {"intermediate_size_mlp": 32, "attention_chunk_size": 64} if family == "llama4_text" else {}
     base = saved(text_model(byte_tokenizer(), family, **experts), byte_tokenizer())
     seen = one_step({"name": base, "lora": lora})
     assert seen.rules == rules and message in "".join(finding.fix for finding in seen.findings)
     before, after = as_a_stranger(base).state_dict(), as_a_stranger(seen.result.final).state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
-    assert any("down_proj" in name for name in changed) == (not rules)
+    assert any("down_proj" in name and "shared" not in name for name in changed) == (not rules)
 
 
 def test_what_is_trained_is_printed(capsys):

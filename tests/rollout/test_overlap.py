@@ -90,7 +90,7 @@ def awaited(scored):
     async def score(completion):
         return scored.set() or 1
 
-    return score
+    return {"function": score, "overlap": True}
 
 
 def opted_in(scored):
@@ -127,11 +127,12 @@ def test_overlap_changes_neither_a_rewards_random_numbers_nor_the_row_that_is_bl
         train(rewards=["judge.py:picky"], data={"train": ROWS, "shuffle": False}, **sections)
 
 
-def test_an_async_reward_keeps_its_deadline():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_async_reward_keeps_its_deadline(overlap):
     async def hangs(completion):
         await asyncio.sleep(600)
 
-    rewards = [{"function": hangs, "timeout_seconds": 0.1}]
+    rewards = [{"function": hangs, "timeout_seconds": 0.1, "overlap": overlap}]
     with stage(Jittery, rewards=rewards) as on, pytest.raises(steadyrl.RunError, match=r"timed out after 0\.1 s"):
         on.play(*"abcdefghij")
 

@@ -79,9 +79,41 @@ def test_a_csv_cell_that_may_be_several_rows_gets_a_warning(rows, rules):
     assert [doubt.rule for doubt in load("rows.csv").doubts] == rules
 
 
-def test_messages_that_are_cut_off_are_refused():
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("train.csv", "prompt,answer\na,007\n"), ("train.jsonl", '{"prompt": "a", "answer": "2024-01-05"}')],
+)
+def test_a_folder_of_text_files_keeps_its_values(name, text):
+    Path("folder").mkdir()
+    Path("folder", name).write_text(text)
+    assert load(Path("folder").absolute())[0].columns["answer"] in ("007", "2024-01-05")
+
+
+def test_a_template_gets_values_that_it_tests_or_iterates_over_with_their_type():
+    Path("rows.yaml").write_text(
+        "- prompt: 42\n  hint: no\n  price: 2.50\n- prompt: issue #5\n  hint: yes\n  price: 1\n"
+    )
+    tasks = load("rows.yaml", template="{{ content }} {{ price * 2 }}{% if hint %}!{% endif %}")
+    assert texts(tasks) == ["42 5.0", "issue 2!"] and {doubt.rule for doubt in tasks.doubts} == {
+        "yaml-retyped",
+        "yaml-comment",
+    }
+    pd.DataFrame({"prompt": ["[1,2]"], "choices": [["a", "b"]]}).to_csv("rows.csv")
+    assert texts(load("rows.csv", template="{{ content }} {{ choices | join('/') }}")) == ["[1,2] a/b"]
+    assert texts(load(datasets.Dataset.from_dict({"n": [1]}).with_format("torch"), template="{{ n }}")) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "[{'role': 'user', 'content': 'a very long...",
+        "[{'from': 'human', 'value': 'hi'}]",
+        "[{'by': 'x', 'role': 'user', 'content': array([1])}]",
+    ],
+)
+def test_messages_that_cannot_be_read_are_refused(cell):
     with pytest.raises(InputError, match="looks like a list of messages"):
-        load([{"prompt": "[{'role': 'user', 'content': 'a very long..."}])
+        load([{"prompt": cell}])
 
 
 HOLDERS = {

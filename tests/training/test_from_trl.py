@@ -42,6 +42,45 @@ def test_a_loaded_model_is_the_start_and_stays_as_it_is(kind):
     assert model.training and str(model) == str(before) and gap(model, before) == 0
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_init_that_rewrites_the_base_leaves_the_users_model_alone(is_wrapped):
+    model = as_a_stranger(model_folder())
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="olora")
+    model = peft.get_peft_model(model, lora) if is_wrapped else model
+    before = copy.deepcopy(model.state_dict())
+    final = train(model={"name": model, "lora": None if is_wrapped else lora, "export": "adapter"}).final
+    assert all(torch.equal(before[name], weight) for name, weight in model.state_dict().items())
+    assert (final / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("part", ["lm_head", "model.norm"])
+def test_an_exported_adapter_holds_or_names_what_was_changed_in_memory(part):
+    model, recorder = as_a_stranger(model_folder()), Recorder()
+    model.get_submodule(part).weight.data[3] += 1
+    spec = {"name": model, "lora": {}, "export": "adapter"}
+    final = train(overrides=["optimizer.lr=0"], model=spec, callbacks=[recorder]).final
+    reloaded = peft.PeftModel.from_pretrained(as_a_stranger(model_folder()), final)
+    is_held = torch.equal(reloaded.get_base_model().get_submodule(part).weight, model.get_submodule(part).weight)
+    assert (is_held, not recorder.messages("base-not-saved")) == (part == "lm_head",) * 2
+
+
+def test_the_drop_in_takes_trls_usual_calls():
+    epochs = []
+    rewards = [
+        varied,
+        lambda completions, trainer_state, **_: epochs.append(trainer_state.epoch) or [0] * len(completions),
+    ]
+    given = config(max_steps=2, lr_scheduler_type="constant")
+    options = {"peft_config": peft.LoraConfig(), "eval_dataset": None, "optimizers": (None, None), "quiet": True}
+    trainer = steadyrl.GRPOTrainer(as_a_stranger(model_folder()), rewards, given, iter(ROWS), **options)
+    trainer.train()
+    trainer.args.max_steps = 3
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model(trainer.result.final)
+    assert epochs == [0, 0.4, 0.8] and [line["step"] for line in trainer.state.log_history] == [1, 2, 3]
+    assert trainer.evaluate().tasks == len(ROWS)
+
+
 def test_a_run_on_a_loaded_model_resumes_only_with_the_same_weights():
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder())
     train("named")

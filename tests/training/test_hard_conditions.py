@@ -61,6 +61,30 @@ def test_zeros_inside_a_checkpoint_are_found(pattern):
         train(resume=True)
 
 
+def test_a_damaged_index_of_the_optimiser_is_named():
+    train(overrides=TWO)
+    Path("run/checkpoints/step-000002/optimizer/.metadata").write_bytes(b"")
+    with pytest.raises(steadyrl.InputError, match="step-000002 is damaged"):
+        train(resume=True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("sampling.stop", "sampling.stop_strings"),
+        ("optimizer.warmup_ratio", "optimizer.warmup_share"),
+        ("optimizer.epsilon", "optimizer.eps"),
+        ("model.lora.dropout", "model.lora.options.lora_dropout"),
+        ("sampling.temprature", "sampling.temperature"),
+        ("sampling.typical", "The keys here are"),
+        ("run.name", "The keys here are"),
+    ],
+)
+def test_a_hint_names_the_key_that_was_meant_or_none(typed, hint):
+    with pytest.raises(steadyrl.InputError, match=f"unknown key {typed}. (Did you mean )?{hint}"):
+        train(overrides=[f"{typed}=1"])
+
+
 def test_a_missing_log_is_named_and_hides_no_change():
     train(overrides=TWO)
     Path("run/metrics.jsonl").unlink()

@@ -15,7 +15,7 @@ from steadyrl.inference.local import make_runner
 from steadyrl.inference.model_runner import Chunk
 from steadyrl.model import attention
 from steadyrl.model.export import relative_errors
-from steadyrl.model.info import ModelInfo
+from steadyrl.model.info import ModelInfo, loading
 from steadyrl.model.loading import load_plain_policy
 from steadyrl.model.memory import is_out_of_memory, out_of_memory_as
 from steadyrl.model.merged_sequence import MergedSequence
@@ -25,10 +25,11 @@ from steadyrl.tasks.images import to_image_ref
 
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float32: 2e-4, torch.float64: 2e-5}  # on the logits' relative error
 _PROMPT_TOKENS, _SAMPLED_TOKENS = 5, 3
+_LOADING = "while loading the model. Use a smaller one, or model.lora with model.dtype: bfloat16"
 _TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 
 
-@out_of_memory_as("while loading the model. Use a smaller one, or model.lora with model.dtype: bfloat16")
+@out_of_memory_as(_LOADING)
 def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     """Leaves the model set to the attention that the chosen path needs."""
     plain = load_plain_policy(recipe, info, notify)
@@ -36,7 +37,7 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
     network = plain.network.on(model, dtype)
     turns = _trial_turns(network)
-    with torch.no_grad():
+    with loading("a model that runs. Its own forward pass fails"), out_of_memory_as(_LOADING), torch.no_grad():
         ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
         expected = network.stock_logits(ids, [turn.prompt for turn in turns]).float()[:, -_SAMPLED_TOKENS - 1 : -1]
     if not expected.isfinite().all():

@@ -218,6 +218,12 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             f"Lower it to {rollouts}, or set batch.epochs_per_step to {epochs_per_step}.",
         ),
         (
+            any("\\n" in text for text in recipe.sampling.stop_strings),
+            "literal-backslash",
+            "sampling.stop_strings holds a backslash and the letter n, and not a line break.",
+            'For a line break, write "\\n" in double quotes.',
+        ),
+        (
             recipe.optimizer.warmup_steps > steps,
             "warmup-outlasts-run",
             f"optimizer.warmup_steps is {recipe.optimizer.warmup_steps} in a run of {counted(steps, 'step')}, "

@@ -38,6 +38,11 @@ _PEER_KEYS = {
     "image_key": "data.image_column",
     "image_dir": "data.image_folder",
     "environment": "env",
+    "optimizer.epsilon": "optimizer.eps",
+    "eval.steps": "eval.every",
+    "eval.batch_size": "memory.sampling_batch",
+    "min_lr": "optimizer.final_lr_share",
+    "logging_steps": "run.show_every",
     "stop": "sampling.stop_strings",
     "stop_sequences": "sampling.stop_strings",
     "stop_words": "sampling.stop_strings",
@@ -146,6 +151,10 @@ def _suggest(key: str) -> str:
     parent, _, leaf = ".".join(part for part in key.lower().split(".") if not part.isdecimal()).rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == parent}
     anywhere = {name.rpartition(".")[2]: name for name in reversed(known)} | _PEER_KEYS
+    if f"{parent}.{leaf}" in _PEER_KEYS:
+        return f"Did you mean {_PEER_KEYS[f'{parent}.{leaf}']}?"
+    if leaf == "name":  # several sections have one, and each means something else
+        return f"The keys here are: {', '.join(siblings)}."
     if leaf == "args" and not parent:
         return "A GRPOConfig goes in the argument trl_config=."
     # A key that only looks alike, as top_p does to stop, would mislead. So a weaker likeness must share a whole word.

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"{override!r} is not an override. Write it as section.key=value, as in optimizer.lr=1e-5.")
-    if key in _TEXT_LISTS and not text.startswith(("[", '"', "'")):
+    if key in _TEXT_LISTS and (not text.startswith(("[", '"', "'")) or re.fullmatch(r"\[/?[A-Z_]+\]", text)):
         return {key: text}
     if (key in _TEXT_KEYS or key.startswith(_TEXT_PREFIXES)) and text != "null":
         return {key: text}

@@ -1,6 +1,7 @@
 """Replays a decoding pass as a CUDA graph. Launched one by one, its small kernels leave a GPU mostly idle."""
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ class CudaGraphs:
     def _record(self, forward: Forward, example: Sequence[Tensor]) -> Forward:
         inputs, graph = [tensor.clone() for tensor in example], torch.cuda.CUDAGraph()
         # Not torch.cuda.graph(), which empties the allocator's cache each time.
-        with self._on_side_stream():
+        with self._on_side_stream(), _without_collecting():
             graph.capture_begin(self._last.pool() if self._last else None, capture_error_mode="thread_local")
             try:
                 outputs = forward(inputs)
@@ -71,6 +72,18 @@ class CudaGraphs:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all models, since cuBLAS keeps a workspace for good on every stream that it has run on."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Freeing an older graph in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class KvCache:
     """
 
     def __init__(self, page_tokens: int, max_tokens: int, device: torch.device) -> None:
-        self.page_tokens, self._max_slots, self._device = page_tokens, max_tokens // page_tokens, device
+        self.page_tokens, self.max_slots, self._device = page_tokens, max_tokens // page_tokens, device
         self.pools: KeysAndValues = {}
         self.slots = 0
         self._pages: WeakSet[Page] = WeakSet()
@@ -117,9 +117,7 @@ class KvCache:
     def _grow(self, needed_slots: int) -> None:
         """A layer at a time, so that the old pools and the new are never all held at once."""
         if needed_slots > self.slots:
-            self.slots = needed_slots * 3 // 2
-            if needed_slots <= self._max_slots:
-                self.slots = min(self.slots, self._max_slots)
+            self.slots = max(needed_slots, min(needed_slots * 3 // 2, self.max_slots))
             for layer, (keys, values) in self.pools.items():
                 self.pools[layer] = self._grown(keys), self._grown(values)
 

@@ -18,6 +18,8 @@ from steadyrl.inference.token_sampler import TokenSampler
 from steadyrl.model.memory import Estimator, halve_after_out_of_memory, is_out_of_memory
 from steadyrl.model.policy import Policy
 
+MIN_PREFILL_TOKENS = 32
+
 
 class LocalCore:
     def __init__(self, policy: Policy, recipe: Recipe, sampler: TokenSampler, notify: Notify) -> None:
@@ -79,10 +81,12 @@ class LocalCore:
         # The cache is cut no lower than what the rows that remain would need on their own.
         kv_tokens = max(self._scheduler.runner.held_tokens, self._scheduler.running_tokens_at_most()) // 2
         self._scheduler.restart(self._new_runner())
+        if rows > 1 or self._limits.prefill_tokens <= MIN_PREFILL_TOKENS:  # else shorter chunks may still do
+            rows = halve_after_out_of_memory("sampling_batch", rows, self._notify)
         self._limits = self._scheduler.limits = Limits(
-            rows=halve_after_out_of_memory("sampling_batch", rows, self._notify),
+            rows=rows,
             kv_tokens=min(self._limits.kv_tokens, kv_tokens),
-            prefill_tokens=max(1, self._limits.prefill_tokens // 2),
+            prefill_tokens=max(MIN_PREFILL_TOKENS, self._limits.prefill_tokens // 2),
         )
 
     def _new_runner(self) -> ModelRunner:

@@ -4,6 +4,7 @@ Each page is attended to on its own, by all rows that hold it, and a row's pages
 softmax. So no key is copied or padded, and a prompt's pages are read once for the whole group.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from steadyrl.inference.kv_cache import KvCache, Page, PagedState
 from steadyrl.model.attention import AttentionOptions, at_least_float32, attention_logits
 
 # A zone holds the pages that up to this many rows read. Its pages are all padded to its largest number of readers.
-ZONE_READERS = (float("inf"), 16, 1)
+ZONE_READERS = (float("inf"), 256, 64, 16, 1)
+MIN_SPARE_SHARE = 0.03  # even in a full cache, or each new page would need a new graph
 _HIDDEN = -1e30  # finite, since a window may hide a whole page
 
 
@@ -24,12 +26,14 @@ class Padding:
     def __init__(self) -> None:
         self._sizes: list[int] = []
 
-    def __call__(self, rows: int, readers: list[int], pages: list[int]) -> list[int]:
+    def __call__(self, rows: int, readers: list[int], pages: list[int], max_slots: int) -> list[int]:
+        """`pages` counts those of each zone, and then those of the longest row."""
         needed = [rows, *readers, *pages]
         fits = bool(self._sizes) and all(size <= most for size, most in zip(needed, self._sizes, strict=True))
         if not fits or 8 <= 2 * rows <= self._sizes[0]:
             powers_of_two = [1 << max(0, size - 1).bit_length() for size in (max(rows, 4), *readers)]
-            self._sizes = powers_of_two + [size + (size + 1) // 2 for size in pages]
+            spare_share = min(0.5, max(MIN_SPARE_SHARE, max_slots / sum(pages[:-1]) - 1))
+            self._sizes = powers_of_two + [size + math.ceil(size * spare_share) for size in pages]
         return self._sizes
 
 
@@ -48,8 +52,9 @@ def page_tables(cache: KvCache, states: Sequence[PagedState], padding: Padding |
         zones[sum(len(line) - 1 <= most for most in ZONE_READERS) - 1].append(page)
     widths = [max((len(readers[page]) - 1 for page in pages), default=0) for pages in zones]
     sizes = [*map(len, zones), max((len(state.pages) for state in states), default=0)]
-    padded = padding(len(states), widths, sizes) if padding else [len(states), *widths, *sizes]
-    row_count, widths, slot_counts, most_pages = padded[0], padded[1:4], padded[4:7], padded[7]
+    padded = padding(len(states), widths, sizes, cache.max_slots) if padding else [len(states), *widths, *sizes]
+    row_count, *by_zone, most_pages = padded
+    widths, slot_counts = by_zone[: len(zones)], by_zone[len(zones) :]
     spans = [range(sum(slot_counts[:zone]), sum(slot_counts[: zone + 1])) for zone in range(len(zones))]
     cache.place(list(zip(spans, zones, strict=True)))
 

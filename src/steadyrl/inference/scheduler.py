@@ -78,6 +78,7 @@ class Scheduler:
         # Oldest first. A prefix lives for as long as a row, a longer prefix or `_kept` refers to it.
         self._prefixes: WeakValueDictionary[object, Prefix] = WeakValueDictionary()
         self._kept: dict[int, Prefix] = {}  # by group or episode id
+        self._shared: set[Prefix | None] = set()  # system prompts, for groups that have yet to start
         self.recomputed_tokens = self.most_rows = 0  # the most that have run at once
 
     @property
@@ -93,6 +94,7 @@ class Scheduler:
             first_prompt = transcript.parent or prompt
         else:
             shared = self._prefix(ids[: request.shared_tokens], (), None) if request.shared_tokens else None
+            self._shared.add(shared)
             first_prompt = prompt = self._prefix(ids, images, shared)
         if request.group_id is not None:
             self._kept.setdefault(request.group_id, prompt)
@@ -190,6 +192,9 @@ class Scheduler:
         return Chunk(state, ids[:tokens], images)
 
     def _admit(self) -> None:
+        if not self.runner.shares_prefixes:
+            self._admit_one_prompt()
+            return
         counted: set[Prefix] = set()
         needed_tokens = self._needed_by_running(counted)
         while self._waiting and len(self.running) < self.limits.rows:
@@ -202,6 +207,14 @@ class Scheduler:
             if self.running and self._exceeds_limit(needed_tokens):
                 return
             self.running.append(self._waiting.popleft())
+
+    def _admit_one_prompt(self) -> None:
+        """On the plain path only rows that start together from one prompt share their passes."""
+        if self._waiting and not self.running:
+            prefix = self._waiting[0].prefix
+            most_rows = min(self.limits.rows, max(1, self.limits.kv_tokens // (2 * len(prefix.ids))))
+            self.running = [row for row in self._waiting if row.prefix is prefix][:most_rows]
+            self._waiting = deque(row for row in self._waiting if row not in self.running)
 
     def _exceeds_limit(self, needed_tokens: int) -> bool:
         return self.runner.held_tokens + needed_tokens > self.limits.kv_tokens

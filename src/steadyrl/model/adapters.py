@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import peft
@@ -24,6 +25,7 @@ from steadyrl.model.info import loading
 from steadyrl.model.parts import LANGUAGE_MODEL_NAMES, is_multimodal, language_model, tower_weights
 
 _ADAPTER = "default"
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def attach_new(model: PreTrainedModel, spec: Model, seed: int, notify: Notify) -> peft.PeftModel:
@@ -32,19 +34,55 @@ def attach_new(model: PreTrainedModel, spec: Model, seed: int, notify: Notify) -
     targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
     arguments: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": targets, **lora.options}
     frozen = set(map(id, () if spec.trains_tower else tower_weights(model)))
-    in_tower = [name for name, part in model.named_modules() if id(getattr(part, "weight", None)) in frozen]
+    excluded = [name for name, part in model.named_modules() if id(getattr(part, "weight", None)) in frozen]
+    if targets == "all-linear":  # Llama 4's router is a linear layer that returns a pair, which peft cannot wrap
+        excluded += [name for name, part in model.named_modules() if type(part).__name__ == "Llama4Router"]
     names = {name.rpartition(".")[2] for name, part in model.named_modules() if hasattr(part, "weight")}
     with loading("a new adapter (model.lora.targets)"), torch.random.fork_rng(devices=[]), _quietly():
         config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", **arguments})
-        if in_tower:
+        _prepare_for_init(model, config)
+        if excluded:
             own = config.exclude_modules or ()
             patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in own]
-            config.exclude_modules = "|".join([*patterns, *map(re.escape, in_tower)]) if own else in_tower
+            config.exclude_modules = "|".join([*patterns, *map(re.escape, excluded)]) if own else excluded
         torch.default_generator.manual_seed(seed)
         adapter = peft.PeftModelForCausalLM(model, config)
     for finding in _doubts_about_targets(model, arguments["target_modules"], names):
         notify(finding)
+    if _has_text_only_class(model) and not config.target_parameters:
+        # With short names, peft would also attach it to that class, find none of its weights, and only warn.
+        config.target_modules = set(adapted_names(model))  # type: ignore[assignment]
+        if spec.export == "adapter":
+            message = f"The adapter is for {type(model).__name__}. Load its base with AutoModelForImageTextToText."
+            notify(Finding("adapter-class", "note", message))
     return adapter
+
+
+def _has_text_only_class(model: PreTrainedModel) -> bool:
+    mapping: Any = AutoModelForCausalLM._model_mapping
+    return is_multimodal(model.config) and mapping.get(type(model.config), None) not in (None, type(model))
+
+
+def _prepare_for_init(model: PreTrainedModel, config: Any) -> None:
+    """PiSSA and its like take their first values out of the base, anew each time that the adapter is loaded."""
+    init = getattr(config, "init_lora_weights", True)
+    if str(init).startswith("pissa_niter"):
+        raise InputError(
+            f"init_lora_weights is {init}, which changes the base at random, so a saved adapter never loads as the "
+            "same model. Use pissa, or an adapter that peft has converted to plain LoRA."
+        )
+    for weight in () if init in _INITS_THAT_KEEP_THE_BASE else model.parameters():
+        weight.data = weight.data.clone()  # it may be the user's own
+
+
+def refuse_unmergeable(model: PreTrainedModel, config: Any) -> None:
+    """Now, and not after training."""
+    names = [name for name in ("layer_replication", "alora_invocation_tokens") if getattr(config, name, None)]
+    bases = (part.get_base_layer() for part in model.modules() if isinstance(part, BaseTunerLayer))
+    if getattr(config, "lora_bias", False) and any(getattr(base, "bias", None) is None for base in bases):
+        names.append("lora_bias")
+    if names:
+        raise InputError(f"An adapter with {names[0]} cannot be merged into this model. Set model.export: adapter.")
 
 
 def _doubts_about_targets(model: PreTrainedModel, targets: Any, module_names: set[str]) -> Iterator[Finding]:
@@ -103,6 +141,7 @@ def attach_saved(model: PreTrainedModel, source: str) -> tuple[peft.PeftModel, b
             raise InputError(f"model.adapter is {source}, which tunes a prompt. Give a LoRA adapter.")
         weights = peft.load_peft_weights(source, device="cpu")
         _fit_embeddings(model, weights, source)
+        _prepare_for_init(model, config)
         config.inference_mode = False
         holder = holder_for(model, weights)
         adapter: Any = peft.get_peft_model(holder, config)
@@ -121,6 +160,19 @@ def attach_saved(model: PreTrainedModel, source: str) -> tuple[peft.PeftModel, b
                 f"such as {names[0]}. Set model.name to the model that the adapter was trained on."
             )
     return adapter, any(model.get_parameter(name)._version != version for name, version in frozen.items())
+
+
+def doubt_about_base(source: str, base: str) -> Finding | None:
+    """Base and Instruct models have the same shapes, so only their names can show a mix-up."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"(-unsloth)?(-bnb)?-4bit$", "", PurePath(name).name.lower())
+
+    recorded = peft.PeftConfig.from_pretrained(source).base_model_name_or_path
+    if not recorded or not base or plain(recorded) == plain(base) or "snapshots" in recorded + base:
+        return None
+    message = f"The adapter {source} was trained on {recorded}, and the model is {base}."
+    return Finding("adapter-base-differs", "warning", message, "Make sure that they are the same weights.")
 
 
 def holder_for(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:

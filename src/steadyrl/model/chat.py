@@ -52,7 +52,8 @@ class Chat:
         self._adds_bos = bool(info.images or not self.templated) and bos is not None and tokenizer.encode("a")[0] == bos
         self.stop_ids = info.stop_ids | {self._single_id(token) for token in stop_tokens}
         self.image_ids = info.images.placeholder_ids if info.images else frozenset()
-        self.replies = ReplyReader(tokenizer, self.trial([*FIRST_TURN, FIRST_TURN[0]]), info.stop_ids, self.stop_ids)
+        between_turns = self.trial([*FIRST_TURN, FIRST_TURN[0]]).partition(ASKED)[2]
+        self.replies = ReplyReader(tokenizer, between_turns, info.stop_ids, self.stop_ids)
         self._added = added = tokenizer.added_tokens_decoder
         control = [token.content for id_, token in added.items() if token.special or id_ in self.image_ids]
         self._control = re.compile("|".join(re.escape(text) for text in control if text[1:]) or "(?!)")

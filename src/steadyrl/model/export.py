@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
+from steadyrl.core.errors import RunError, first_line
 from steadyrl.core.recipe import Model
 from steadyrl.model.chat import Chat
 from steadyrl.model.info import ModelInfo, loading
@@ -45,7 +46,11 @@ def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Pat
         from steadyrl.model.adapters import merge
 
         assert policy.adapter is not None
-        merge(model, policy.adapter.peft_model, dtype)
+        try:
+            merge(model, policy.adapter.peft_model, dtype)
+        except (RuntimeError, ValueError, TypeError) as error:
+            fix = "Add --resume and model.export=adapter, or a 16-bit model.export_dtype if memory ran out."
+            raise RunError(f"The adapter cannot be merged: {first_line(error)}\n{fix}") from error
         policy = replace(policy, adapter=None)
     _cast(model, dtype, only_trained=policy.adapter is not None)
     save_weights(policy, folder, chat.stop_ids)
@@ -54,11 +59,11 @@ def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Pat
     with loading(f"{folder}, which was just written"):
         reloaded = _reload(policy, spec, info, folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-        error = float(relative_errors(trial_logits(reloaded, info), expected).mean())
+        errors = relative_errors(trial_logits(reloaded, info), expected)
     fault = None if policy.adapter else _other_weight(model, reloaded)
-    if tokenizer.chat_template != chat.tokenizer.chat_template or _trial_ids(tokenizer) != _trial_ids(chat.tokenizer):
+    if _lines(tokenizer) != _lines(chat.tokenizer) or _trial_ids(tokenizer) != _trial_ids(chat.tokenizer):
         fault = "its tokenizer or chat template differs"
-    return ModelDifference(error, _TOLERANCES[narrowest], fault)
+    return ModelDifference(float(errors.mean()), _TOLERANCES[narrowest], fault)
 
 
 def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> ModelDifference:
@@ -102,6 +107,12 @@ def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
     return errors
 
 
+def _lines(tokenizer: Any) -> object:
+    """Of its chat template. Jinja reads all line endings alike, and a file does not keep them."""
+    template = tokenizer.chat_template
+    return template.splitlines() if isinstance(template, str) else template and sorted(template)
+
+
 def _trial_ids(tokenizer: Any) -> list[int]:
     return list(tokenizer.encode(_TRIAL_TEXT)[:_TRIAL_TOKENS])
 
@@ -136,9 +147,12 @@ def _reload(policy: Policy, spec: Model, info: ModelInfo, folder: Path) -> PreTr
     from steadyrl.model.adapters import attach_saved
 
     model, own_adapter = load_base(spec, info, policy.network.compute_dtype, notify=lambda finding: None)
-    if own_adapter is not None:
-        own_adapter.unload()
-    attach_saved(model, str(folder))
+    if own_adapter is None:
+        attach_saved(model, str(folder))
+    else:
+        for weight in own_adapter.parameters():  # the user's own, which loading would write into
+            weight.data = weight.data.to("cpu", copy=True)
+        own_adapter.load_adapter(str(folder), own_adapter.active_adapter, torch_device="cpu")
     model.cpu().eval()
     return model
 

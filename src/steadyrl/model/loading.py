@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +16,9 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import FROM_PYTHON, Model, Recipe
 from steadyrl.core.seeds import derive_seed
-from steadyrl.core.shape import text_part
 from steadyrl.core.text import counted
 from steadyrl.model.cpu.host import release_freed_memory, respect_core_limit
-from steadyrl.model.info import ModelInfo, find_file, hub_arguments, loading
+from steadyrl.model.info import ModelInfo, hub_arguments, loading
 from steadyrl.model.network import Network
 from steadyrl.model.parts import auto_class, tower_weights
 from steadyrl.model.policy import Adapter, Policy
@@ -124,7 +123,8 @@ def _twin(loaded: Any, dtype: torch.dtype, attention: str | None) -> tuple[PreTr
 def _adapter(model: PreTrainedModel, own: Any, recipe: Recipe, info: ModelInfo, notify: Notify) -> Adapter:
     from steadyrl.model import adapters  # peft is slow to import
 
-    spec, has_embeddings = recipe.model, info.loaded is not None and _was_resized(model)
+    spec = recipe.model
+    has_embeddings = info.loaded is not None and spec.export == "adapter" and _compare_with_disk(info, spec, notify)
     if spec.lora is not None:
         peft_model = adapters.attach_new(model, spec, derive_seed(recipe.run.seed, "adapter"), notify)
     elif str(spec.adapter).startswith(FROM_PYTHON):
@@ -134,6 +134,11 @@ def _adapter(model: PreTrainedModel, own: Any, recipe: Recipe, info: ModelInfo, 
             own.unload()
         peft_model, brings_embeddings = adapters.attach_saved(model, str(spec.adapter))
         has_embeddings |= brings_embeddings
+        doubt = adapters.doubt_about_base(str(spec.adapter), model.name_or_path or "")
+        if doubt:
+            notify(doubt)
+    if spec.export == "merged":
+        adapters.refuse_unmergeable(model, peft_model.active_peft_config)
     dropout = getattr(peft_model.active_peft_config, "lora_dropout", 0)
     if dropout:
         message = f"lora_dropout is {dropout:g}, and is not applied: the loss must score the policy that sampled."
@@ -142,10 +147,25 @@ def _adapter(model: PreTrainedModel, own: Any, recipe: Recipe, info: ModelInfo, 
     return Adapter(peft_model, has_embeddings, saves_only_trained=not (has_embeddings or is_partly_frozen))
 
 
-def _was_resized(model: PreTrainedModel) -> bool:
-    file = find_file(model.name_or_path, "config.json")
-    on_disk = text_part(json.loads(file.read_bytes())) if file else {}
-    return on_disk.get("vocab_size") not in (None, model.config.get_text_config().vocab_size)
+def _compare_with_disk(info: ModelInfo, spec: Model, notify: Notify) -> bool:
+    """An exported adapter names its base by where that came from. Returns whether its embeddings have changed since."""
+    model = info.loaded.get_base_model() if hasattr(info.loaded, "get_base_model") else info.loaded
+    own = {re.sub(r"\.(base_layer|original_module|token_adapter)", "", name): w for name, w in model.named_parameters()}
+    try:
+        with loading("it"):
+            on_disk = type(model).from_pretrained(model.name_or_path, **hub_arguments(spec))
+    except InputError:
+        problem, changed = "was not loaded from a folder or the hub", []
+    else:
+        saved = on_disk.named_parameters()
+        changed = [(name, w) for name, w in saved if name in own and not w.to(own[name].dtype).equal(own[name].cpu())]
+        embeddings = {*on_disk.get_input_embeddings().parameters(), *on_disk.get_output_embeddings().parameters()}
+        others = [name for name, weight in changed if weight not in embeddings]
+        problem = f"has changed since it was loaded from {model.name_or_path}, as in {others[0]}" if others else ""
+    if problem:
+        message = f"The model {problem}. The exported adapter is right only on top of the model as you passed it."
+        notify(Finding("base-not-saved", "warning", message, "Save that model too, or set model.export: merged."))
+    return bool(changed)
 
 
 def _refuse_tokens_without_embeddings(model: PreTrainedModel, spec: Model, info: ModelInfo) -> None:

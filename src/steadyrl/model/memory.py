@@ -44,9 +44,10 @@ def halve_after_out_of_memory(key: str, size: int, notify: Notify) -> int:
     if torch.accelerator.is_available():
         torch.get_device_module().empty_cache()
     if size <= 1:
+        first_fix = "Shorten the prompts" if key == "sampling_batch" else "Set memory.gradient_checkpointing: true"
         raise RunError(
-            f"Out of memory with a single sequence at a time (memory.{key}). Set "
-            "memory.gradient_checkpointing: true, train a LoRA adapter, or lower sampling.max_new_tokens."
+            f"Out of memory with a single sequence at a time (memory.{key}). {first_fix}, train a LoRA adapter, or "
+            "lower sampling.max_new_tokens."
         )
     message = f"Out of memory with memory.{key} at {size}. Going on with {size // 2}, to the same result."
     notify(Finding("out-of-memory", "note", message))

@@ -35,7 +35,7 @@ class ReplyReader:
     """Special tokens stay in the text, as `<think>` must, except for those that only mark the ends of a turn."""
 
     def __init__(self, tokenizer: Any, template_text: str, end_ids: Collection[int], stop_ids: Collection[int]) -> None:
-        """`template_text` is a rendered conversation. `end_ids` are the stop tokens that the model itself declares."""
+        """`template_text` is what stands between the turns of a chat. `end_ids` are the model's own stop tokens."""
         self._tokenizer = tokenizer
         added = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -45,8 +45,12 @@ class ReplyReader:
         self.turn_marks = marks | {text for text in special - paired if text in template_text}
         self._hidden_ids = {added[text] for text in self.turn_marks}
         # A closing tag that the recipe uses as a stop token is still a part of the answer.
-        closing = (id_ for id_ in set(stop_ids) - set(end_ids) if self.spell([id_]).startswith("</"))
-        self._spoken_stop_ids = set(closing)
+        closing = (
+            id_
+            for id_ in set(stop_ids) - set(end_ids)
+            if re.match(r"[<\[]\|?(/|end_of_(?!turn|text))", self.spell([id_]))
+        )
+        self._spoken_stop_ids = set(closing) - self._hidden_ids
         known = (schema for tokens, schema in _CHANNEL_FORMATS.items() if added.keys() >= set(tokens))
         self._schema = (getattr(tokenizer, "response_template", None) or next(known, None)) if template_text else None
 
@@ -68,10 +72,10 @@ class ReplyReader:
         """None for a reply that does not follow the format."""
         with suppress(ValueError, TypeError, KeyError):
             parsed = self._tokenizer.parse_response(list(turn.sampled_ids), self._schema, prefix=list(turn.prompt.ids))
-            content = parsed.get("content") or ""
-            if turn.stop_reason == "stop" and turn.sampled_ids[-1] not in self._spoken_stop_ids:
-                content = content.removesuffix(self.spell(turn.sampled_ids[-1:]))
-            return {"role": "assistant", **parsed, "content": _up_to(content, stop_strings)}
+            is_unspoken = turn.stop_reason == "stop" and turn.sampled_ids[-1] not in self._spoken_stop_ids
+            end = self.spell(turn.sampled_ids[-1:]) if is_unspoken else ""
+            parts = {key: value.removesuffix(end) if isinstance(value, str) else value for key, value in parsed.items()}
+            return {"role": "assistant", **parts, "content": _up_to(parts.get("content") or "", stop_strings)}
         return None
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 MAX_PYTHON_CHARACTERS = 2_000_000  # Python's parser needs far more memory than JSON's
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content)\1\s*:""", re.IGNORECASE)
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:|\s*\[\{'.*'role':""", re.IGNORECASE)
 
 
 def structured(text: str) -> Any:
@@ -27,8 +27,11 @@ def as_prompt(text: str) -> Any:
     value = structured(text) if starts_like_messages or (text.startswith("[") and "role" in text) else text
     if isinstance(value, list) and any(isinstance(item, dict) and "role" in map(_lowered, item) for item in value):
         return value
-    if starts_like_messages and isinstance(value, str) and text.rstrip().endswith(("]", "...")):
-        raise ValueError("the prompt looks like a list of messages, but cannot be read as one. Save it as JSON.")
+    if starts_like_messages and text.rstrip().endswith(("]", "...")):
+        raise ValueError(
+            "the prompt looks like a list of messages, but cannot be read as one. "
+            "Save it as JSON, with `role` and `content`."
+        )
     return text
 
 

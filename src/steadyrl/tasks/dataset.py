@@ -85,7 +85,9 @@ def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool 
     doubts: dict[str, Finding] = {}
 
     def checked_tasks() -> Iterator[Task]:
-        for index, row in enumerate(read_rows(source, data, make_task.wanted_columns, objects, agent)):
+        for index, row in enumerate(
+            read_rows(source, data, make_task.wanted_columns, objects, agent, make_task.typed_columns)
+        ):
             doubts.update({doubt.rule: doubt for doubt in reversed(row.doubts) if doubt.rule not in doubts})
             yield make_task(index, _shallow(row))
 

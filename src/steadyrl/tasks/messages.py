@@ -37,6 +37,7 @@ class TaskMaker:
         self._needs_prompt = not (agent or self._template)
         self._prompt_columns = [data.prompt_column, *(_GOAL_COLUMNS if agent else ())]
         self.wanted_columns = {*self._prompt_columns, *(_AGENT_COLUMNS if agent else ())}
+        self.typed_columns = self._template.typed_variables - self.wanted_columns if self._template else set()
         if self._template:
             self.wanted_columns |= self._template.variables - {"content"}
         if data.chat_template is not None and "messages" not in template_source(data.chat_template):
@@ -103,7 +104,7 @@ class TaskMaker:
                 f"the row has no {name!r} column. Add it, or set data.prompt_column. {did_you_mean(name, columns)}"
             )
         prompt = next((columns[key] for key in keys if columns[key] is not None), None)
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and self._data.chat is not False:
             prompt = as_prompt(prompt)
         if isinstance(prompt, list | tuple):
             return list(prompt)

@@ -1,7 +1,7 @@
 """Streams rows from wherever a recipe points: a file, a folder, a hub dataset or a Python object."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +19,52 @@ _FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
 
 
 def read_rows(
-    source: str, data: Data, wanted: Collection[str], objects: Mapping[str, Any], agent: bool = False
+    source: str,
+    data: Data,
+    wanted: Collection[str],
+    objects: Mapping[str, Any],
+    agent: bool = False,
+    typed: Collection[str] = (),
 ) -> Iterator[Row]:
-    """`wanted` names the columns that make the prompt; `objects` holds what was handed over from Python."""
+    """`wanted` names the columns that make the prompt, of which the `typed` ones are more than printed.
+
+    `objects` holds what was handed over from Python.
+    """
+    text_columns = {*wanted, data.answer_column, "ground_truth", "solution"}.difference(typed)
     if source.startswith(FROM_PYTHON):
         if source not in objects:
             raise InputError("This recipe's rows came from Python. Pass them again, or point data.train at a file.")
         rows, name = objects[source], "data" + source.removeprefix(FROM_PYTHON).replace(":", ".")
         if hasattr(rows, "iterrows"):  # a pandas frame iterates over its column names
             return _numbered(frame_rows(rows), name)
+        rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
         return _numbered(_undecoded(rows), name, is_padded=hasattr(rows, "cast_column"))
     path = Path(source)
     if path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
-        return _read_file(path, data, wanted)
+        return _read_file(path, data, wanted, text_columns)
     if path.is_file():
         raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
     if path.is_dir() and (files := task_files(path, agent)):
-        return (row for file in files for row in read_yaml(file, _text_columns(data, wanted)))
+        return (row for file in files for row in read_yaml(file, text_columns))
+    files = _text_files(source, data.subset)
+    if files:
+        return (row for file in files for row in _read_file(file, data, wanted, text_columns))
     return _numbered(_undecoded(_load_dataset(source, data.subset)), source)
 
 
-def _text_columns(data: Data, wanted: Collection[str]) -> set[str]:
-    return {*wanted, data.answer_column, "ground_truth", "solution"}
+def _text_files(source: str, subset: str | None) -> list[Path]:
+    """Those of a split in a local folder of CSV or JSON, whose types `datasets` would guess, reading `007` as 7.0."""
+    import datasets
+
+    name, _, split = source.rpartition("@") if "@" in Path(source).name else (source, "", "")
+    if not Path(name).is_dir() or any(Path(name).rglob("*.arrow")):
+        return []
+    with suppress(Exception):  # it is reported when the dataset is loaded
+        builder = datasets.load_dataset_builder(name, subset)
+        files = [Path(file) for file in builder.config.data_files[split or "train"]]
+        if builder.name in ("csv", "json") and all(file.suffix.lower() in DATA_SUFFIXES for file in files):
+            return files
+    return []
 
 
 def source_folder(source: str) -> Path:
@@ -74,7 +98,7 @@ def _undecoded(rows: Any) -> Any:
     return rows
 
 
-def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]:
+def _read_file(path: Path, data: Data, wanted: Collection[str], text_columns: Collection[str]) -> Iterator[Row]:
     if not path.is_file():
         beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in DATA_SUFFIXES]
         hint = did_you_mean(path.name, beside) or "Paths in a recipe are relative to the recipe."
@@ -83,7 +107,7 @@ def _read_file(path: Path, data: Data, wanted: Collection[str]) -> Iterator[Row]
         case ".csv" | ".tsv":
             return read_table(path, wanted)
         case ".yaml" | ".yml":
-            return read_yaml(path, _text_columns(data, wanted))
+            return read_yaml(path, text_columns)
         case ".parquet":
             return _numbered(_parquet_rows(path), str(path))
         case _:

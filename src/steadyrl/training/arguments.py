@@ -73,6 +73,7 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
 def _model(given: Any, objects: dict[str, Any]) -> Any:
     model = dict(given) if isinstance(given, Mapping) else {"name": given}
     loaded, lora = model.get("name"), model.get("lora")
+    loaded = getattr(loaded, "_orig_mod", loaded)  # inside torch.compile's wrapper
     if hasattr(loaded, "named_parameters"):
         if not hasattr(loaded, "config"):
             raise InputError(

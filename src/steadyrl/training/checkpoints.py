@@ -86,7 +86,9 @@ class Checkpoints:
         try:
             self._backend.restore_weights(path)
             self._backend.restore_optimizer(path)
-        except (InputError, OSError, CheckpointException) as error:
+        except RunError:  # a lost rank
+            raise
+        except (Exception, CheckpointException) as error:
             raise InputError(
                 f"{path} is damaged, or does not fit this model: {_cause(error)}\n"
                 "Resume with the model that the run began with, "

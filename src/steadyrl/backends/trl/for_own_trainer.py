@@ -34,10 +34,11 @@ _SCHEDULES = {
     **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
     **dict.fromkeys(("cosine", "cosine_with_min_lr", "cosine_warmup_with_min_lr"), "cosine"),
 }
+_HUB_KEYS = {"revision", "trust_remote_code"}
 _KNOWN_KEYS = {
     "generation_kwargs": {"stop_strings", "stop"},
     "lr_scheduler_kwargs": {"min_lr", "min_lr_rate"},
-    "model_init_kwargs": {"dtype", "torch_dtype", "attn_implementation", "device_map", "use_cache", "revision"},
+    "model_init_kwargs": {"dtype", "torch_dtype", "attn_implementation", "device_map", "use_cache"} | _HUB_KEYS,
 }
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 SHOWN_COMPLETIONS = 4
@@ -99,7 +100,7 @@ def _learning(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any]]:
     algorithm |= {"soft_tau_positive": config.sapo_temperature_pos, "soft_tau_negative": config.sapo_temperature_neg}
     algorithm["entropy_coef"] = config.entropy_coef if "entropy_coef" in own.named else recipe.algorithm.entropy_coef
     model = {"trust_remote_code": config.trust_remote_code or recipe.model.trust_remote_code}
-    model["revision"] = (config.model_init_kwargs or {}).get("revision", recipe.model.revision)
+    model |= {key: value for key, value in (config.model_init_kwargs or {}).items() if key in _HUB_KEYS}
     optimizer: dict[str, Any] = {}
     if own.decides_schedule:
         schedule, extra = _name(config.lr_scheduler_type), config.lr_scheduler_kwargs or {}

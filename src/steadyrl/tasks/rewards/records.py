@@ -28,6 +28,7 @@ class Call:
     steps_done: int = 0
     total_steps: int = 1
     seed: int | None = 0  # None goes on with the random numbers of the call before
+    epochs_done: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -54,3 +55,4 @@ class Needs:
     columns: tuple[tuple[str, ...], ...]  # that it cannot do without; each entry lists alternatives
     in_every_row: bool
     whole_batch: bool  # or else it takes one completion at a time
+    is_async: bool

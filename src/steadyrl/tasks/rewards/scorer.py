@@ -35,7 +35,8 @@ class StartedReward:
     @property
     def overlaps(self) -> bool:
         """Whether it may score the first groups while later ones are being sampled."""
-        return not self.runner.needs.whole_batch if self.spec.overlap is None else self.spec.overlap
+        needs = self.runner.needs  # async calls all run at once anyway, and in parts they would wait for each other
+        return not (needs.whole_batch or needs.is_async) if self.spec.overlap is None else self.spec.overlap
 
     def timeout_seconds(self, call: Call) -> float:
         return self.spec.timeout_seconds or BASE_TIMEOUT_SECONDS + TIMEOUT_SECONDS_PER_SAMPLE * len(call.samples)
@@ -54,6 +55,7 @@ class StartedReward:
 class Scorer:
     def __init__(self, recipe: Recipe, objects: Mapping[str, Any], notify: Notify) -> None:
         self._seed, self._notify = recipe.run.seed, notify
+        self._prompts_per_step, self._epochs_per_step = recipe.batch.prompts_per_step, 0.0
         self._env_weight = recipe.env.weight if recipe.env else 0.0
         self._answer_column = folded(recipe.data.answer_column)
         self._columns: dict[str, None] = {}
@@ -80,8 +82,9 @@ class Scorer:
             reward.runner.close()
 
     def admit(self, tasks: TaskSet, source: str) -> None:
-        """Check that these tasks have the columns that the rewards ask for."""
+        """Check that these tasks have the columns that the rewards ask for. The training tasks come first."""
         self._columns |= dict.fromkeys(tasks.first_gaps)
+        self._epochs_per_step = self._epochs_per_step or min(1.0, self._prompts_per_step / len(tasks))
         for reward in self.rewards:
             for options in (options for options in reward.runner.needs.columns if self._supplied.isdisjoint(options)):
                 if not (present := [name for name in options if name in tasks.first_gaps]):
@@ -102,7 +105,8 @@ class Scorer:
         if not shown:
             return None
         seed = derive_seed(self._seed, "reward", steps_done, shown[0][0].index)
-        return Call(tuple(self._sample(task, episode) for task, episode in shown), steps_done, total_steps, seed)
+        samples = tuple(self._sample(task, episode) for task, episode in shown)
+        return Call(samples, steps_done, total_steps, seed, steps_done * self._epochs_per_step)
 
     def score(
         self, groups: Sequence[Group], steps_done: int, total_steps: int, early: Mapping[str, list[Score] | Failure]

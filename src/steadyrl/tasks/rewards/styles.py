@@ -53,12 +53,12 @@ class RewardFunction:
         if self._style.startswith("easyr1"):
             if len(required) > 1:
                 raise InputError(f"it needs a value for {', '.join(required[1:])}. Give each under the reward's args.")
-            return Needs((truth,), in_every_row=True, whole_batch=whole_batch)
+            return Needs((truth,), in_every_row=True, whole_batch=whole_batch, is_async=self.is_async)
         aliases: dict[str, tuple[str, ...]] = {"answer": (self._answer_column,)}
         if self._style.startswith("verl"):
             aliases = {"ground_truth": truth, "ground_truths": truth}
         columns = tuple(aliases.get(name, (name,)) for name in required if name not in _SUPPLIED[self._style])
-        return Needs(columns, in_every_row=self._style != "trl", whole_batch=whole_batch)
+        return Needs(columns, in_every_row=self._style != "trl", whole_batch=whole_batch, is_async=self.is_async)
 
     def __call__(self, call: Call) -> list[Score] | Failure:
         call = copy.deepcopy(call)  # a function may change what it is given
@@ -148,7 +148,9 @@ class RewardFunction:
             "prompts": [sample.prompt for sample in call.samples],
             "completions": [one.completion if isinstance(one.prompt, str) else [_message(one)] for one in call.samples],
             "completion_ids": [list(sample.completion_ids) for sample in call.samples],
-            "trainer_state": SimpleNamespace(global_step=call.steps_done, max_steps=call.total_steps),
+            "trainer_state": SimpleNamespace(
+                global_step=call.steps_done, max_steps=call.total_steps, epoch=call.epochs_done
+            ),
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * len(extras)),
         }
