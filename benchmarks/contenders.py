@@ -103,6 +103,7 @@ def run_trl(trial: Trial, measured: Measured, output: str) -> None:
         output_dir=output,
         use_cpu=trial.device == "cpu",
         bf16=trial.dtype == "bfloat16",
+        fp16=trial.dtype == "float16",
         model_init_kwargs=None if trial.workload == "vision" else {"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=trial.micro_batch,

@@ -105,6 +105,8 @@ def main() -> None:
     slow_environments(model)
     long_transcripts(model, sampling_batch=7)
     long_transcripts(model, kv_cache_tokens=6000)
+    print("With Qwen3.5's layers:")
+    long_transcripts(str(model_folder("qwen3_5_text", max_position_embeddings=2048)), sampling_batch=7)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,12 @@ TESTS = (
     "tests/inference/test_local.py",
     "tests/learning/test_gradients.py",
     "tests/model/test_attention_backends.py",
+    "tests/model/test_hybrids.py",
+    "tests/model/test_routing.py",
+    "tests/learning/test_float16.py",
     "tests/experiments/test_trl_parity.py",
 )
+NEEDS_BITSANDBYTES = "tests/training/test_small_gpu.py"
 LIMIT_SECONDS = 280  # for each of the two parts, so that the whole ends within ten minutes
 
 
@@ -46,9 +50,13 @@ def main() -> int:
     print(torch.cuda.get_device_name() if has_gpu else "No GPU was found, so this only shows that the check runs.")
     processes = str(min(6, os.cpu_count() or 1))
     tests = ["pytest", "--quiet", "--numprocesses", processes, *TESTS]
-    benchmark = ["benchmarks.step_time", "--device", device, "--size", size, "--workloads", "long"]
-    benchmark += ["--steps", "3", "--trl-micro-batches", "16", "--no-trl-continuous-batching"]
+    has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
+    tests += [NEEDS_BITSANDBYTES] * has_bitsandbytes
+    benchmark = ["benchmarks.step_time", "--device", device, "--size", size, "--workloads", "long", "hybrid"]
+    benchmark += ["--steps", "2", "--trl-micro-batches", "16", "--no-trl-continuous-batching"]
     results = [run("tests", tests, device), run("benchmark", benchmark, device)]
+    if not has_bitsandbytes:
+        print("bitsandbytes is not installed, so 4-bit weights and 8-bit Adam were NOT checked.")
     return int(not all(results))
 
 

@@ -26,7 +26,8 @@ def necessary_work(config: Mapping[str, Any], groups: Sequence[tuple[int, Sequen
         tails = [tokens - 1 for tokens in completions]  # nothing is predicted from the last token
         pairs = prompt**2 / 2 + sum(tail * (prompt + tail / 2) for tail in tails)
         multiply_adds += (prompt + sum(tails)) * weights.layers + sum(completions) * shape.width * shape.vocabulary
-        multiply_adds += 2 * pairs * shape.query_width * shape.layers
+        multiply_adds += 2 * pairs * shape.query_width * shape.attention_layers
+        multiply_adds += 3 * (prompt + sum(tails)) * shape.mixer.layers * shape.mixer.state_values
     tower = 0.0
     if images:
         vision = config["vision_config"]

@@ -15,13 +15,14 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from transformers import AutoConfig
 
 import steadyrl
 from benchmarks import limit, sizes, workloads
 from benchmarks.contenders import Measured, Trial, sections
 
-WORKLOADS = ["long", "short", "vision"]
+WORKLOADS = ["long", "short", "hybrid", "vision"]
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,24 @@ def _print_shares(results: Sequence[Result], rate: float) -> None:
         print(f"    {phase:<9} {seconds:6.2f} s, limit {flop / rate:6.2f} s: {flop / rate / seconds:.0%} of the limit")
 
 
+def _automatic_dtype(device: str) -> str:
+    if device == "cpu":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
+def _model_for(workload: str, options: argparse.Namespace, folder: Path) -> tuple[str, str]:
+    """What to call it, and where it is."""
+    if workload == "hybrid":
+        size = {None: "135M", "toy": "toy"}.get(options.size, "0.8B")
+        return f"random {size}", sizes.write_hybrid(size, folder / "hybrid", None if options.size else options.model)
+    if workload == "vision":
+        return options.vision_model, options.vision_model
+    if options.size:
+        return options.size, sizes.write_model(options.size, folder / "dense")
+    return options.model, options.model
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
@@ -116,7 +135,7 @@ def main() -> int:
     parser.add_argument("--size", choices=sizes.SIZES, help="random weights of this size, in place of --model")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, and else bfloat16")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, what `auto` picks")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one of warm-up")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, choices=[1, 2, 4, 8, 16], default=[16, 4])
     parser.add_argument("--trl-continuous-batching", action=argparse.BooleanOptionalAction, default=True)
@@ -124,18 +143,19 @@ def main() -> int:
     if options.steps < 1:
         parser.error("--steps must be 1 or more")
 
-    dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
+    dtype = options.dtype or _automatic_dtype(options.device)
     print(f"{dtype} on {options.device} ({platform.machine()}, {os.cpu_count()} cores)")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")))
     with tempfile.TemporaryDirectory() as folder:
-        text_model = sizes.write_model(options.size, Path(folder)) if options.size else options.model
         finished = []
-        for workload in options.workloads or WORKLOADS[: 2 if options.size else None]:
-            model = options.vision_model if workload == "vision" else text_model
-            name = options.size if model == folder else model
+        for workload in options.workloads or WORKLOADS[: 3 if options.size else None]:
+            name, model = _model_for(workload, options, Path(folder))
             print(f"\n{workload} prompts, {name}: time a step, sampled tokens a step, peak memory", flush=True)
             trial = Trial("steadyrl", workload, model, options.device, dtype, options.steps + 1)
-            tries_continuous = options.trl_continuous_batching and workload != "vision"  # it takes no images
+            tries_continuous = options.trl_continuous_batching and workload in (
+                "long",
+                "short",
+            )  # it takes no images or states
             finished.append(compare(trial, options.trl_micro_batches, tries_continuous))
     return int(not all(finished))
 

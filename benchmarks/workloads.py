@@ -60,7 +60,7 @@ def _text_rows(length: str) -> list[dict[str, Any]]:
     for number, subject in enumerate(_SUBJECTS):
         notes = "".join(
             f"On day {day + number}, {subject} walks to the {place} and counts {11 + 7 * day} lanterns. "
-            for day, place in enumerate(_PLACES if length == "long" else [])
+            for day, place in enumerate([] if length == "short" else _PLACES)
         )
         request = f"Write a long and detailed story about {subject}, with a clear beginning, a middle and a happy end."
         made.append({"prompt": [{"role": "user", "content": notes + request}]})

@@ -11,15 +11,18 @@ from steadyrl.core.episodes import Prompt
 from tests.released.record import Counting
 from tests.support.engines import generate, group, local_engine
 from tests.support.runs import largest_difference, metrics, read_lines
+from tests.support.samples import passes
 from tests.support.tiny import DEVICE, SHARED_FAMILIES, Recorder, make_policy, make_recipe, model_folder, train
 
 pytestmark = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs STEADYRL_TEST_DEVICE=cuda")
 
 
-@pytest.mark.parametrize("family", SHARED_FAMILIES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_verify_passes_with_the_fused_kernels(project, family, dtype):
+    if (DEVICE, dtype) == ("cuda", "bfloat16") and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bfloat16")
     overrides = [f"model.name={model_folder(family)}", f"model.dtype={dtype}"]
     verification = steadyrl.verify(project, overrides, quiet=True)
     assert [check for check in verification.checks if not check.ok] == []
@@ -54,12 +57,34 @@ def test_a_gpu_samples_the_tokens_that_a_cpu_does_and_resumes_its_run():
 
 
 @pytest.mark.parametrize("memory", [{}, {"sampling_batch": 3, "kv_cache_tokens": 256}])
-def test_long_transcripts_are_sampled_as_the_learner_scores_them(memory):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_long_transcripts_are_sampled_as_the_learner_scores_them(family, memory):
     """Rows join and leave, pages are added and, with little room, evicted, all between replays of a graph."""
-    model = {"name": model_folder(max_position_embeddings=2048)}
+    model = {"name": model_folder(family, max_position_embeddings=2048)}
     train(model=model, env={"name": Counting, "max_turns": 12}, sampling={"max_new_tokens": 60}, memory=memory)
     assert max(line["logprob_gap"] for line in metrics("run")) < 1e-3
     assert any(line["recomputed_tokens"] for line in metrics("run")) == bool(memory)
+
+
+@needs_cuda
+def test_the_samplers_memory_is_given_back_and_offloaded_activations_leave_the_device():
+    model = {"name": str(model_folder("qwen3_5_text", hidden_size=256)), "dtype": "float32"}
+    requests = group(Prompt("", (5,) * 100), 64, max_new_tokens=100)
+
+    def kept_bytes(**memory):
+        policy = make_policy(make_recipe(model=model, memory=memory))
+        generate(local_engine(policy), requests[:1])  # cuBLAS takes its workspace for good
+        before = torch.cuda.memory_allocated()
+        turns = generate(local_engine(policy), requests)
+        assert torch.cuda.memory_allocated() <= before + 2**16
+        (forward,) = passes(policy, turns, len(turns))
+        return torch.cuda.memory_allocated() - before, forward.hidden.nbytes
+
+    (checkpointed, layer_input), (offloaded, _) = (
+        kept_bytes(gradient_checkpointing=True),
+        kept_bytes(offload_activations=True),
+    )
+    assert checkpointed - offloaded > 1.5 * layer_input
 
 
 @needs_cuda

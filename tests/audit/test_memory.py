@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import peft
@@ -18,6 +19,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
 TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+QWEN3_5_4B = {"hidden_size": 2560, "intermediate_size": 9216}
+QWEN3_5_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
 CONFIGS = {
     "text": transformers.Qwen2Config(**SEVEN_B),
     "vision": transformers.Qwen2_5_VLConfig(text_config=SEVEN_B, vision_config=TOWER),
@@ -25,6 +28,15 @@ CONFIGS = {
     "experts": transformers.Qwen3MoeConfig(),
     "gpt2": transformers.GPT2Config(),
     "gemma": transformers.Gemma2Config(),
+    "hybrid": transformers.Qwen3_5TextConfig(),
+    "hybrid vision": transformers.Qwen3_5Config(
+        text_config=QWEN3_5_4B, vision_config=QWEN3_5_TOWER, tie_word_embeddings=True
+    ),
+    "hybrid experts": transformers.Qwen3_5MoeTextConfig(),
+    "mamba2": transformers.BambaConfig(attn_layer_indices=[9, 18, 27]),
+    "parallel": transformers.FalconH1Config(),
+    "separate": transformers.NemotronHConfig(hybrid_override_pattern="M-M*-M-"),
+    "convolution": transformers.Lfm2Config(full_attn_idxs=[2, 5, 8]),
 }
 
 
@@ -63,7 +75,9 @@ def counted_bytes(config, lora_rank, tokens):
         inputs = torch.empty(1, tokens, SEVEN_B["hidden_size"], dtype=torch.bfloat16, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
             layer.mlp(layer.post_attention_layernorm(inputs))
-    held = sum(weight.numel() * (16 if weight.requires_grad else 2) for weight in weights)
+    held = Counter()
+    for name, weight in model.named_parameters():
+        held["trained" if weight.requires_grad else "linear" if "base_layer" in name else "frozen"] += weight.numel()
     return held, sum(tensor.nbytes for tensor in saved.values()), inputs.nbytes
 
 
@@ -73,7 +87,13 @@ def least_gb(*overrides, example="dapo-7b", config="text"):
     memory, layers = recipe.memory, SEVEN_B["num_hidden_layers"]
     rank = recipe.model.lora and recipe.model.lora.rank
     held, of_a_layer, of_an_input = counted_bytes(config, rank, recipe.sampling.max_new_tokens)
+    trained_bytes, linear_bytes = (
+        16 if recipe.optimizer.name == "adamw" else 10,
+        0.5 if recipe.model.quantization else 2,
+    )
+    held = trained_bytes * held["trained"] + linear_bytes * held["linear"] + 2 * held["frozen"]
     row = of_a_layer + layers * of_an_input if memory.gradient_checkpointing else layers * of_a_layer
+    row = of_a_layer if memory.offload_activations else row
     rows = 1 if memory.update_micro_batch == "auto" else memory.update_micro_batch
     return (held / (recipe.run.devices if memory.shard else 1) + rows * row) / 1e9
 
@@ -107,9 +127,33 @@ def test_a_warning_is_true_and_each_piece_of_its_advice_leaves_room(gb, override
     (warning,) = warnings(checked(*overrides, device_memory=gb))
     assert least_gb(*overrides) > 0.9 * gb
     for way in warning.fix.split(" Or "):
-        advised = re.findall(r"\w+\.\w+=\w+", way)
+        advised = re.findall(r"\w+\.\w+=[\w-]+", way)
         assert advised and least_gb(*overrides, *advised) < 0.9 * gb
         assert not warnings(checked(*overrides, *advised, device_memory=gb)), "or following it would never end"
+
+
+def test_the_qlora_example_fits_a_t4_and_a_larger_run_is_told_what_would():
+    options = {"example": "qlora-qwen3.5", "config": "hybrid vision", "card": "Tesla T4"}
+    fitting = checked(**options)
+    assert not warnings(fitting) and "a T4 with 16 GB" in fitting.explanations[0].figures[-1].arithmetic
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(CONFIGS["hybrid vision"])
+    linear = sum(part.weight.numel() for part in model.model.modules() if type(part) is torch.nn.Linear)
+    assert parts(fitting)["weights"] == pytest.approx(
+        (linear * 4.5 / 8 + (model.num_parameters() - linear) * 2) / 1e9, abs=0.2
+    )
+
+    larger = ["model.quantization=null", "model.lora=null", "model.export=merged"]
+    (warning,) = warnings(checked(*larger, **options | {"config": "hybrid"}))
+    assert "model.lora=true model.quantization=nf4" in warning.fix and "run.devices" not in warning.fix
+
+
+def test_a_card_is_known_by_its_usual_names_and_its_types():
+    assert checked(card="a100 80GB").plan["memory_gb"] == checked(device_memory=80).plan["memory_gb"]
+    (refusal,) = (finding for finding in checked(card="t4").findings if finding.severity == "error")
+    assert "which a T4 does not have" in refusal.message
+    with pytest.raises(steadyrl.InputError, match="A100-40GB, A100-80GB"):
+        checked(card="A100")
 
 
 def test_the_config_is_found_beside_the_model_or_in_the_hubs_cache_and_is_otherwise_unknown(monkeypatch, tmp_path):

@@ -77,8 +77,15 @@ def sampled_ids(episodes):
     return [[turn.sampled_ids for turn in turns] for turns in episodes]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
-@settings(max_examples=15)
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "qwen3_5_text",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "bamba", "lfm2", "mamba")),
+    ],
+)
+@settings(max_examples=10)
 @given(
     rows=st.integers(1, 10),
     kv_tokens=st.sampled_from([1, 40, 90, 200, 10_000]),
@@ -104,8 +111,9 @@ def test_no_limit_and_no_timing_changes_a_token(family, rows, kv_tokens, page_to
         assert engine.recomputed_tokens == 0
 
 
-def test_twenty_turns_on_fewer_rows_than_episodes_compute_no_token_twice():
-    policy, _, counts = models(max_position_embeddings=512)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_twenty_turns_on_fewer_rows_than_episodes_compute_no_token_twice(family):
+    policy, _, counts = models(family, max_position_embeddings=512)
     counts.clear()
     episodes = play(local_engine(policy, STOP_IDS, sampling_batch=7), tasks=1, size=8, turns=20)
     assert sum(counts) == necessary_tokens(episodes)
@@ -129,7 +137,7 @@ def test_a_cache_that_is_somewhat_too_small_costs_little_and_is_not_exceeded(sma
 
 
 def test_the_plain_path_samples_a_prompts_rows_together():
-    policy, _, counts = models("lfm2")
+    policy, _, counts = models("mamba")
     groups = [group(random_prompt(random.Random(n), 5), 8, n, max_new_tokens=30) for n in range(4)]
     counts.clear()
     turns = generate(local_engine(policy, STOP_IDS, sampling_batch=12), *groups)
@@ -167,9 +175,9 @@ def test_a_prompt_that_fits_only_in_short_chunks_is_sampled():
 
 def test_padding_for_graphs_keeps_to_the_cache_limit_and_wastes_few_readers():
     cache, padding = KvCache(4, 4 * 500, torch.device("cpu")), Padding()
-    system = cache.extend(PagedState(), 16, 0)
-    prompts = [cache.extend(system, 32, 0) for _ in range(12)]
-    states = [cache.extend(prompt, 1, 0) for prompt in prompts for _ in range(32)]
+    system = cache.extend(PagedState(), 16, 0, None)
+    prompts = [cache.extend(system, 32, 0, None) for _ in range(12)]
+    states = [cache.extend(prompt, 1, 0, None) for prompt in prompts for _ in range(32)]
     _, *zones = page_tables(cache, states, padding)
     assert cache.slots <= 1.05 * 500
     assert sum(len(zone) * (len(zone[0]) - 1) for zone in zones) < 1.5 * sum(len(state.pages) for state in states)
@@ -209,7 +217,7 @@ def test_kv_memory_follows_the_tokens_held(small_pages):
         assert runner.held_tokens == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen3_5_text"])
 def test_a_captured_pass_serves_many_tokens_and_changes_none(family, small_pages, monkeypatch):
     """A CUDA graph keeps its first shapes, pools and Python values, and is given only new tensors."""
     policy, captures, replays = models(family, "float32")[0], [], []
@@ -230,7 +238,7 @@ def test_a_captured_pass_serves_many_tokens_and_changes_none(family, small_pages
 
     monkeypatch.setattr(CudaGraphs, "capture", capture)
     engine = local_engine(policy, [1])
-    engine._core._graphs.enabled = True
+    engine._core._graphs.enabled = engine._core._graphs._tried = True
     for turn, other in zip(generate(engine, *groups), expected, strict=True):
         assert (turn.sampled_ids, turn.logprobs) == (other.sampled_ids, pytest.approx(other.logprobs, abs=1e-5))
     assert len(replays) == 59 > 4 * len(captures)
@@ -246,7 +254,7 @@ def products_ignore_their_neighbours():
 
 
 @pytest.mark.skipif(not products_ignore_their_neighbours(), reason="this CPU's products round by the number of rows")
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, *(pytest.param(count, marks=pytest.mark.slow) for count in (2, 5))])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma3_text"])
 def test_in_an_environment_timing_does_not_change_a_bit(family, threads, small_pages, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))

@@ -21,7 +21,7 @@ ADVANTAGES = [1.2, -0.4, -0.9, 0.0, 0.7, -1.5, 0.3, 2.0]
 def make_learner(notify=print, **sections):
     recipe = make_recipe(**sections)
     policy = make_policy(recipe)
-    counter = UpdateCounter(recipe, make_plan(recipe, 1), notify)
+    counter = UpdateCounter(recipe, make_plan(recipe, 1), torch.float64, notify)
     return SimpleNamespace(updater=LocalUpdater(policy, recipe, notify), counter=counter), policy, recipe
 
 

@@ -21,6 +21,7 @@ from tests.support.engines import count_tokens, generate, group, local_engine
 from tests.support.samples import passes
 from tests.support.tiny import (
     EXPERT_FAMILIES,
+    HYBRID_FAMILIES,
     PLAIN_FAMILIES,
     SHARED_FAMILIES,
     VOCABULARY,
@@ -35,11 +36,11 @@ from tests.support.tiny import (
 # transformers computes norms, rotary angles and the eager softmax in float32 even in a float64 model.
 TOLERANCE = 2e-5
 CASES = [(family, shared) for family in [*SHARED_FAMILIES, *EXPERT_FAMILIES] for shared in (True, False)]
-CASES += [(family, False) for family in PLAIN_FAMILIES]
+CASES += [(family, True) for family in HYBRID_FAMILIES] + [(family, False) for family in [*PLAIN_FAMILIES, "lfm2"]]
 
 
 def load(family, shared, **memory):
-    dtype = "float32" if family in EXPERT_FAMILIES else "float64"
+    dtype = "float64" if family in [*SHARED_FAMILIES, "mamba", "bloom", "llama4_text"] else "float32"
     findings = []
     memory["share_prefix"] = shared or family in PLAIN_FAMILIES
     policy = make_policy(make_recipe(family, model={"dtype": dtype}, memory=memory), findings.append)
@@ -137,7 +138,14 @@ def test_gradient_checkpointing_keeps_fewer_activations():
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("lfm2", "conv"), ("mamba", "layers"), ("bloom", "cannot be replaced"), ("llama", None)]
+    ("family", "reason"),
+    [
+        ("lfm2", None),
+        ("qwen4_text", "indexed attention"),
+        ("jamba", "Mamba layers"),
+        ("bloom", "cannot be replaced"),
+        ("llama", None),
+    ],
 )
 def test_the_path_is_known_before_the_weights_load(family, reason):
     found = read_model_info(make_recipe(family).model).plain_reason
@@ -181,7 +189,7 @@ def test_a_shared_prefix_and_equal_completions_are_computed_once(family):
     assert counts == [9 + (1 + 3 + 2) + 3 * (4 + 3)]
 
 
-@pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, *PLAIN_FAMILIES])
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, *HYBRID_FAMILIES, *PLAIN_FAMILIES])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_cpus_own_products_give_stock_gradients(family, checkpointing, monkeypatch):
     monkeypatch.setattr(onednn_linear, "MIN_WEIGHT_VALUES", 1)

@@ -54,8 +54,84 @@ SHARED_FAMILIES = {
 }
 # Their expert layers have no float64 kernel.
 EXPERT_FAMILIES = {"gpt_oss": _GROUPED | _MIXED_WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 16}
+_ONE_OF_EACH = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET_LAYERS = _ONE_OF_EACH | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET_LAYERS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_DELTA_NET = _GROUPED | DELTA_NET_LAYERS
+_ROPE_3D = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 1.0,
+        "mrope_section": [2, 1, 1],
+    }
+}
+_MAMBA2 = _GROUPED | {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
+_CONV = _GROUPED | {"layer_types": ["conv", "full_attention"]}
+# Their recurrent layers compute in float32 whatever the model's type.
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _DELTA_NET | _ROPE_3D,
+    "qwen3_5_moe_text": _DELTA_NET | _ROPE_3D | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "olmo_hybrid": _DELTA_NET | {"linear_num_key_heads": 4},
+    "kimi_linear": _ONE_OF_EACH
+    | _EXPERTS
+    | {
+        "intermediate_size": 48,
+        "num_key_value_heads": 4,
+        "mlp_layer_types": ["dense", "sparse"],
+        "linear_head_dim": 8,
+        "linear_num_heads": 4,
+        "kv_lora_rank": 8,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 8,
+    },
+    "nemotron_h": _GROUPED
+    | {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "num_hidden_layers": 4,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 2,
+        "chunk_size": 4,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+    "granitemoehybrid": _MAMBA2
+    | _ONE_OF_EACH
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 16},
+    "bamba": _MAMBA2 | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},
+    "zamba2": {
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+        "num_hidden_layers": 3,
+        "intermediate_size": 48,
+        "mamba_d_state": 4,
+        "chunk_size": 4,
+        "adapter_rank": 2,
+        "time_step_min": 1e-7,
+    },
+    "lfm2": _CONV,
+    "lfm2_moe": _CONV | _EXPERTS | {"num_dense_layers": 1},
+    "lfm3": _CONV,
+}
+_INDEXED = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 2,
+}
 PLAIN_FAMILIES = {
-    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "jamba": _GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    "qwen4_text": _DELTA_NET | _ROPE_3D | _INDEXED,
+    "qwen4_moe_text": _DELTA_NET | _ROPE_3D | _INDEXED | _SHARED_EXPERT,
     "mamba": {"state_size": 4},
     "bloom": {},
     "llama4_text": _GROUPED | {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
@@ -79,17 +155,25 @@ def model_folder(family="llama", template=TEMPLATE, **changes):
     """As in many real checkpoints, padding is the EOS token, and the generation config has a second EOS and a bias."""
     folder = Path(tempfile.mkdtemp(prefix=f"tiny-{family}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    settings = _COMMON | (SHARED_FAMILIES | EXPERT_FAMILIES | PLAIN_FAMILIES)[family] | changes
+    settings = _COMMON | (SHARED_FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES | PLAIN_FAMILIES)[family] | changes
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     with torch.no_grad():  # the default scale leaves attention almost uniform, which would hide a wrong mask
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * 0.15)
+    lengthen_memory(model)
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     generation = {"eos_token_id": [EOS, SECOND_EOS], "top_k": 1, "temperature": 0.1, "repetition_penalty": 5.0}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder
+
+
+def lengthen_memory(model):
+    """A new Gated DeltaNet forgets within a token, which would hide a wrong state."""
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.data -= 5
 
 
 def make_recipe(family="llama", **sections):

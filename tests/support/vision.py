@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from steadyrl.core.recipe_file import load_recipe
-from tests.support.tiny import DEVICE
+from tests.support.tiny import DELTA_NET_LAYERS, DEVICE, lengthen_memory
 
-FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
+FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 MERGES = [("a", "b"), ("ab", "c")]  # so that one text has several spellings in tokens
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TILE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -61,9 +61,14 @@ def vision_folder(family="idefics3", padding=3):
         tower = _QWEN_TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
         if family == "qwen3_vl":
             tower = _QWEN_TOWER | {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+        rope = _ROPE
+        if family == "qwen3_5":
+            tower = _QWEN_TOWER | {"patch_size": 4, "num_position_embeddings": 16}
+            text |= DELTA_NET_LAYERS
+            rope = {"rope_parameters": _ROPE["rope_parameters"] | {"partial_rotary_factor": 1.0}}
         names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
         ids = dict(zip(names, id_of(QWEN_TOKENS), strict=True))
-        config = AutoConfig.for_model(family, text_config=text | _ROPE, vision_config=tower, **ids)
+        config = AutoConfig.for_model(family, text_config=text | rope, vision_config=tower, **ids)
         tokenizer.chat_template = TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
         tokenizer.save_pretrained(folder)
         size = {"shortest_edge": 64, "longest_edge": 1024}
@@ -88,6 +93,7 @@ def vision_folder(family="idefics3", padding=3):
     with torch.no_grad():  # the default scale leaves attention almost uniform, which would hide a wrong position
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * 0.15)
+    lengthen_memory(model)
     model.save_pretrained(folder)
     return folder
 

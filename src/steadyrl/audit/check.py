@@ -13,6 +13,7 @@ from steadyrl.audit.configs.settings import Config
 from steadyrl.audit.configs.source import MAX_NOTEBOOK_BYTES, Disk
 from steadyrl.audit.explain import PLAN_KEYS, Explanation, work_out
 from steadyrl.audit.frameworks.catalogue import framework_named
+from steadyrl.audit.memory.cards import find_card
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 
@@ -64,17 +65,20 @@ def check(
     skip_others: bool = False,
     device_memory: float | None = None,
     model_config: str | os.PathLike[str] | None = None,
+    card: str | None = None,
 ) -> Checked:
     """Say what each GRPO config in these files and folders will do. Nothing is run.
 
     `variables` are environment variables for scripts. With `skip_others`, a file without a config is no error.
-    `device_memory`, in GB, and `model_config`, a model's config.json, serve the memory estimate of a steadyrl recipe.
+    The memory estimate of a steadyrl recipe takes `device_memory` in GB or a `card` such as T4, and `model_config`,
+    a model's config.json.
     """
     named = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if (devices is not None and devices < 1) or (rows is not None and rows < 0):
         raise InputError("--devices should be 1 or more, and --rows 0 or more.")
     if device_memory is not None and not 0 < device_memory < 100_000:
         raise InputError("--device-memory should be one device's memory in GB, such as 80.")
+    named_card = None if card is None else find_card(card)
     alone = len(named) == 1 and not Path(named[0]).is_dir() and not skip_others
     found: list[tuple[Config, bool]] = []
     unreadable: list[Finding] = []
@@ -101,7 +105,7 @@ def check(
                 if config.framework == "steadyrl":
                     from steadyrl.audit.memory.report import Hardware, with_memory
 
-                    given = Hardware(device_memory, Path(model_config) if model_config else None)
+                    given = Hardware(device_memory, Path(model_config) if model_config else None, named_card)
                     worked = replace(worked, explanation=with_memory(worked, given))
                 explanations.append(worked.explanation)
     if not (explanations or unreadable or skip_others):

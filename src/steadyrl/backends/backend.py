@@ -24,7 +24,7 @@ def make_engine(config: BackendConfig, policy: Policy) -> Engine:
 class Backend(ABC):
     def __init__(self, config: BackendConfig, policy: Policy, engine: Engine) -> None:
         self.config, self.policy, self.engine = config, policy, engine
-        self.updates = UpdateCounter(config.recipe, config.plan, config.notify)
+        self.updates = UpdateCounter(config.recipe, config.plan, policy.network.compute_dtype, config.notify)
         self.publish_seconds = 0.0
         self._published_step: int | None = None
 

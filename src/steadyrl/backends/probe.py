@@ -15,6 +15,7 @@ from steadyrl.inference.local import make_runner
 from steadyrl.inference.model_runner import Chunk
 from steadyrl.model import attention
 from steadyrl.model.export import relative_errors
+from steadyrl.model.hand_over import HAND_OVER_TOLERANCE, hand_over_error
 from steadyrl.model.info import ModelInfo, loading
 from steadyrl.model.loading import load_plain_policy
 from steadyrl.model.memory import is_out_of_memory, out_of_memory_as
@@ -23,9 +24,10 @@ from steadyrl.model.network import Network
 from steadyrl.model.policy import Policy
 from steadyrl.tasks.images import to_image_ref
 
-_TOLERANCES = {torch.bfloat16: 0.1, torch.float32: 2e-4, torch.float64: 2e-5}  # on the logits' relative error
+# On the logits' relative error.
+_TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.03, torch.float32: 2e-4, torch.float64: 2e-5}
 _PROMPT_TOKENS, _SAMPLED_TOKENS = 5, 3
-_LOADING = "while loading the model. Use a smaller one, or model.lora with model.dtype: bfloat16"
+_LOADING = "while loading the model. Use a smaller one, or model.lora with model.quantization: nf4"
 _TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 
 
@@ -41,16 +43,24 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
         ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
         expected = network.stock_logits(ids, [turn.prompt for turn in turns]).float()[:, -_SAMPLED_TOKENS - 1 : -1]
     if not expected.isfinite().all():
-        raise InputError("The model's logits are not finite. Its weights are damaged; start from another checkpoint.")
+        fix = (
+            "It overflows in float16; set model.dtype: float32"
+            if dtype == torch.float16
+            else "Its weights are damaged; start from another checkpoint"
+        )
+        raise InputError(f"The model's logits are not finite. {fix}.")
 
     def find_fault(policy: Policy) -> str | None:
         try:
             error = _relative_error(replace(policy, network=network), turns, expected)
+            lost = hand_over_error(network) if policy.shares_prefix else 0.0
         except Exception as failure:  # whatever the model's code raises, this path cannot serve it
             if is_out_of_memory(failure):
                 raise
             return first_line(failure)
-        return None if error <= _TOLERANCES[dtype] else f"its logits differ by {error:.1e}"
+        if not error <= _TOLERANCES[dtype]:
+            return f"its logits differ by {error:.1e}"
+        return None if lost <= HAND_OVER_TOLERANCE else "its recurrent layers do not carry a prompt's gradient"
 
     if recipe.memory.share_prefix and info.plain_reason is None:
         config._attn_implementation = attention.NAME
@@ -58,6 +68,8 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
         fault = find_fault(shared)
         if fault is None:
             return shared
+        if recipe.algorithm.routing_replay:
+            raise InputError(f"algorithm.routing_replay cannot serve this model: {fault}. Turn it off.")
         config._attn_implementation = plain.stock_attention
         notify(Finding("plain-path", "warning", f"This model takes the plain path, which is slower: {fault}."))
     fault = find_fault(plain)
@@ -90,8 +102,6 @@ def _trial_turns(network: Network) -> list[Turn]:
 def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> float:
     """The worse of scoring and decoding. Pages of two tokens bring every part of the KV cache into play."""
     network, prompt = policy.network, turns[0].prompt
-    (scored,) = policy.passes([MergedSequence((turn,)) for turn in turns], len(turns))
-
     runner = make_runner(policy, page_tokens=2, max_tokens=0, graphs=CudaGraphs(network.device))
     states, hidden = runner.run([], [Chunk(None, prompt.ids, prompt.images)])
     states, decoded = list(states) * len(turns), [hidden.expand(len(turns), -1)]
@@ -100,6 +110,10 @@ def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> floa
         states, hidden = runner.run(chunks, [])
         decoded.append(hidden)
 
+    turns = [replace(turn, routes=runner.routes(state, 0)) for turn, state in zip(turns, states, strict=True)]
+    (scored,) = policy.passes([MergedSequence((turn,)) for turn in turns], len(turns))
+    if network.replays_routing and scored.rerouted is None:
+        raise ValueError("its routers do not choose their experts by top-k")
     logits = network.logits(torch.cat([scored.hidden, torch.stack(decoded, dim=1).flatten(0, 1)])).float()
     expected = expected.flatten(0, 1).repeat(2, 1)
     if network.ban is not None:

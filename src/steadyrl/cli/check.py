@@ -37,6 +37,7 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": None}
 @options.devices
 @click.option("--rows", type=int, metavar="N", help="Rows in the training data, after filtering.")
 @click.option("--device-memory", type=float, metavar="GB", help="Of one device, for a recipe's memory estimate.")
+@click.option("--card", metavar="NAME", help="A GPU such as T4 or RTX-4090, in place of --device-memory.")
 @click.option("--model-config", metavar="FILE", help="The model's config.json, if the model is not on this machine.")
 @options.variables
 @click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")

@@ -61,6 +61,7 @@ class Algorithm(Section):
         Literal["none", "token-truncate", "token-mask", "sequence-truncate", "sequence-mask"], spelled()
     ] = "none"
     importance_cap: Annotated[Real, Field(ge=1)] = 2.0
+    routing_replay: bool = False
 
     dynamic_sampling: bool = False
     filter_reward: str | None = None

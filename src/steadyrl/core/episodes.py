@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from steadyrl.core.images import ImageRef
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Message = Mapping[str, Any]  # its content is text, or a list of text parts and {"type": "image"} placeholders
 TokenIds = tuple[int, ...]
 Images = tuple[ImageRef, ...]
+Routes: TypeAlias = "np.ndarray"  # [tokens, routers, experts per token]: what a mixture of experts chose
 StopReason = Literal["stop", "length", "stop_string"]  # `stop` is by a stop token
 Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed"]
 
@@ -54,6 +58,8 @@ class Turn:
     choices: tuple[int, ...] | None = None
     # What a constraint allowed at each position, one bit a token, lowest first; None where there was none.
     allowed: tuple[bytes, ...] | None = field(default=None, repr=False)
+    # Of the tokens that the model read for this turn: all but the last, less those of a turn that this one continues.
+    routes: "Routes | None" = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         lengths = {len(values) for values in (self.logprobs, self.choices, self.allowed) if values is not None}

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from steadyrl.core.agent import MAX_WORKERS
 from steadyrl.core.algorithm import PRESETS
+from steadyrl.core.conflicts import conflicts
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.findings import Finding, Refusal
 from steadyrl.core.recipe import Recipe
@@ -190,7 +191,8 @@ def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
             "Lower it.",
         ),
     ]
-    return [Refusal(*rule_and_key, message, fix) for broken, rule_and_key, message, fix in rules if broken]
+    refusals = [Refusal(*rule_and_key, message, fix) for broken, rule_and_key, message, fix in rules if broken]
+    return refusals + [Refusal("conflict", *conflict) for conflict in conflicts(recipe)]
 
 
 def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per_step: int) -> list[Finding]:

@@ -86,7 +86,8 @@ class Vision(Section):
 class Model(Section):
     name: Text
     revision: Text | None = None
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float64"], DTYPE] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "float64"], DTYPE] = "auto"
+    quantization: Annotated[Literal["nf4"] | None, spelled({"4bit": "nf4", "4-bit": "nf4"})] = None
     device: Text = "auto"
     trust_remote_code: bool = False
     vision: Annotated[Vision | None, SWITCH] = None
@@ -206,6 +207,7 @@ class Sampling(Section):
 
 
 class Optimizer(Section):
+    name: Annotated[Literal["adamw", "adamw-8bit"], spelled({"adamw_8bit": "adamw-8bit"})] = "adamw"
     lr: NonNegative = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
@@ -232,6 +234,12 @@ class Memory(Section):
     gradient_checkpointing: bool = False
     share_prefix: bool = True
     shard: bool = False
+    offload_activations: bool = False
+
+    @property
+    def recomputes_activations(self) -> bool:
+        """What is offloaded is the input that each checkpointed layer keeps."""
+        return self.gradient_checkpointing or self.offload_activations
 
 
 class Eval(Section):

@@ -22,13 +22,16 @@ def stock_logprobs(policy: Policy, samples: Sequence[Sample], temperature: float
 
 
 def stock_backward(
-    policy: Policy, samples: Sequence[Sample], old: Logprobs, reference: Logprobs | None, recipe: Recipe
+    policy: Policy, samples: Sequence[Sample], old: Logprobs, reference: Logprobs | None, recipe: Recipe, scale: float
 ) -> None:
     policy.network.model.zero_grad()
     with policy.as_stock():
         for sample in samples:
             inputs = loss_inputs([sample], _score_turns(policy, sample, recipe.sampling.temperature), old, reference)
-            (token_losses(inputs, recipe.algorithm).loss.sum() * sample.token_weight).backward()
+            (token_losses(inputs, recipe.algorithm).loss.sum() * sample.token_weight * scale).backward()
+    for weight in policy.trainable().values():
+        if weight.grad is not None:
+            weight.grad.div_(scale)
 
 
 def _score_turns(policy: Policy, sample: Sample, temperature: float) -> TokenScores:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,13 +25,15 @@ from steadyrl.core.shape import Weights
 from steadyrl.core.text import counted
 from steadyrl.experiments.stock import stock_backward, stock_logprobs
 from steadyrl.learning.learner import sampler_gaps
+from steadyrl.learning.loss_scale import BACKOFF, FIRST_SCALE, backward_within_range
 from steadyrl.learning.micro_batches import Logprobs, MicroBatchRunner
+from steadyrl.learning.optimizer import gradient_norm
 from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
 from steadyrl.model.export import compare_with_start, export
-from steadyrl.model.loading import choose_device, choose_dtype
 from steadyrl.model.memory import device_bytes
 from steadyrl.model.merged_sequence import merge_turns
 from steadyrl.model.policy import Policy
+from steadyrl.model.precision import choose_device, choose_dtype
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.setup import Setup
 from steadyrl.training.sources import RolloutBatch, RolloutSource, make_batch
@@ -45,8 +48,13 @@ FLOAT32_SHARE_OF_MEMORY = 0.8
 ADAPTER_NOISE = 0.01
 
 # Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
-# bfloat16's own rounding reaches 0.25 nats and 9% in a real model, so there the checks are repeated in float32.
-TOLERANCES = {torch.float64: (1e-5, 1e-5), torch.float32: (2e-3, 1e-3), torch.bfloat16: (0.5, 0.15)}
+# bfloat16's own rounding reaches 0.25 nats and 9% in a real model, so in 16 bits the checks are repeated in float32.
+TOLERANCES = {
+    torch.float64: (1e-5, 1e-5),
+    torch.float32: (2e-3, 1e-3),
+    torch.float16: (0.1, 0.03),
+    torch.bfloat16: (0.5, 0.15),
+}
 
 Comparison = Callable[[Setup, Policy], list[Check]]
 
@@ -60,12 +68,12 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
 
     setup = replace(_cut_down(setup), notify=notify_unless_expected)
     checks, device = _checks(setup, against), choose_device(setup.recipe.model)
-    if choose_dtype(setup.recipe.model, device) != torch.bfloat16:
+    if choose_dtype(setup.recipe, device, setup.info.config).itemsize > 2:
         return Verification(tuple(checks))
     # Weights that are trained are in float32 as it is. An adapter's frozen base would double in size.
-    float32_bytes = 4 * Weights.count(setup.info.config.to_dict()).total
+    float32_bytes = Weights.count(setup.info.config.to_dict()).frozen_bytes(4, setup.info.is_quantized)
     if setup.recipe.model.uses_adapter and float32_bytes > FLOAT32_SHARE_OF_MEMORY * device_bytes(device):
-        message = "The model does not fit in float32, so a fault as small as bfloat16's rounding would go unseen."
+        message = "The model does not fit in float32, so a fault as small as 16-bit rounding would go unseen."
         notify(Finding("coarse-checks", "warning", message, "Also verify a smaller model of the same family."))
         return Verification(tuple(checks))
     gc.collect()
@@ -149,7 +157,8 @@ def _samples(episodes: Sequence[Sequence[Turn]], recipe: Recipe, uneven: bool) -
         *earlier, last = sequence.turns
         end = max(1, len(last.sampled_ids) - (5 * number % 13 if uneven else 0))
         masks = last.choices and last.choices[:end], last.allowed and last.allowed[:end]
-        turns = [*earlier, Turn(last.prompt, last.sampled_ids[:end], last.logprobs[:end], "stop", *masks)]
+        routes = None if last.routes is None else last.routes[: len(last.routes) - len(last.sampled_ids) + end]
+        turns = [*earlier, Turn(last.prompt, last.sampled_ids[:end], last.logprobs[:end], "stop", *masks, routes)]
         tokens = sum(len(turn.sampled_ids) for turn in turns)
         advantages = [(-1) ** number * (1 + number / 3 + token % 3 / 4) for token in range(tokens)]
         rollouts.append(make_samples(number, turns, advantages))
@@ -179,14 +188,17 @@ def _compare(policy: Policy, setup: Setup, episodes: Sequence[Sequence[Turn]]) -
     # of any usual clip range, where rounding alone would switch a token's gradient off. Two samples in six are clipped.
     old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
     reference = _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
-    whole.backward(samples, old, reference)
+    first_scale = FIRST_SCALE if policy.network.compute_dtype == torch.float16 else None
+    backward, norm = partial(whole.backward, samples, old, reference), partial(gradient_norm, policy.trainable())
+    scale = backward_within_range(backward, norm, first_scale).scale
+    scale = scale / BACKOFF if scale else 1.0  # room for the others, whose partial sums may be larger
     gradient = {name: values.to("cpu", copy=True) for name, values in _gradient(policy).items()}
     distances = []
     for runner in split:
-        runner.backward(samples, old, reference)
+        runner.backward(samples, old, reference, scale)
         distances.append(gradient_distance(gradient, _gradient(policy)))
     yield make_check("micro-batch-gradient", _worst(distances), gradient_tolerance, sizes)
-    stock_backward(policy, samples, old, reference, recipe)
+    stock_backward(policy, samples, old, reference, recipe, scale)
     yield make_check("fast-path-gradient", gradient_distance(gradient, _gradient(policy)), gradient_tolerance, detail)
     policy.network.model.zero_grad()
 

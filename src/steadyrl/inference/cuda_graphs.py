@@ -20,8 +20,19 @@ class CudaGraphs:
         self._device, self._tried = device, False
         self._last: torch.cuda.CUDAGraph | None = None  # keeps one pool of memory alive for all captures
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the next pass to be captured will be the trial, which runs it more than once."""
+        return self.enabled and not self._tried
+
+    def release(self) -> None:
+        """Give the graphs' memory back, with all else that the allocator has kept."""
+        self._last = None
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def capture(self, forward: Forward, example: Sequence[Tensor]) -> Forward:
-        """`forward` must be safe to repeat. The result serves while the tensors that it reads keep their place."""
+        """The result serves while the tensors that it reads keep their place."""
         if not self.enabled:
             return forward
         with torch.cuda.device(self._device):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from steadyrl.model.attention import KeysAndValues
+from steadyrl.inference.state_cache import StateSlot
 
 _UNPLACED = -1
 
@@ -28,6 +28,7 @@ class PagedState:
     pages: tuple[Page, ...] = ()
     tokens: int = 0
     next_position: int = 0  # less than `tokens` after an image, under multimodal rotary positions
+    recurrent: StateSlot | None = None  # in a hybrid model
 
 
 class KvCache:
@@ -38,7 +39,7 @@ class KvCache:
 
     def __init__(self, page_tokens: int, max_tokens: int, device: torch.device) -> None:
         self.page_tokens, self.max_slots, self._device = page_tokens, max_tokens // page_tokens, device
-        self.pools: KeysAndValues = {}
+        self.pools: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.slots = 0
         self._pages: WeakSet[Page] = WeakSet()
         self._unplaced: list[Page] = []
@@ -47,7 +48,7 @@ class KvCache:
     def held_tokens(self) -> int:
         return len(self._pages) * self.page_tokens
 
-    def extend(self, state: PagedState, new_tokens: int, next_position: int) -> PagedState:
+    def extend(self, state: PagedState, new_tokens: int, next_position: int, recurrent: StateSlot | None) -> PagedState:
         """`state` stays valid. The first to continue a page writes on in it, and any other gets a copy."""
         pages, tokens = state.pages, state.tokens + new_tokens
         used_tokens = state.tokens % self.page_tokens
@@ -56,7 +57,7 @@ class KvCache:
         pages += tuple(self._new_page() for _ in range(len(pages), math.ceil(tokens / self.page_tokens)))
         for index in range(state.tokens // self.page_tokens, len(pages)):
             pages[index].filled_tokens = min(self.page_tokens, tokens - index * self.page_tokens)
-        return PagedState(pages, tokens, next_position)
+        return PagedState(pages, tokens, next_position, recurrent)
 
     def place(self, zones: Sequence[tuple[range, Sequence[Page]]]) -> None:
         """Give every new page a slot, and bring each zone's pages into its slots, so that one kernel can read them.

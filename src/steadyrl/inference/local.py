@@ -43,7 +43,8 @@ class LocalCore:
             with self._policy.network.sampling(self._batch_invariant):
                 yield
         finally:
-            del self._scheduler
+            del self._scheduler  # and the cache with it, so that learning has the room
+            self._graphs.release()
 
     @property
     def is_idle(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from steadyrl.core.episodes import Images, TokenIds
+from steadyrl.core.episodes import Images, Routes, TokenIds
 
 
 class SequenceState(Protocol):
@@ -27,10 +27,11 @@ class Chunk:
 
 
 class ModelRunner(Protocol):
-    # If true, any state can be continued any number of times, by chunks of any length, and the results share its
-    # memory. If false, a prefill is a whole sequence, and only the state that it leaves can be decoded more than once.
+    # If true, a prefill can continue any state, any number of times, and the results share its memory. If false, a
+    # prefill is a whole sequence. Either way, only a state that a prefill left can be decoded more than once.
     shares_prefixes: bool
     page_tokens: int  # the unit in which a sequence's memory grows
+    state_tokens: int  # a sequence's recurrent state, as the number of tokens that would take as much memory
     image_id: int | None
 
     @property
@@ -38,3 +39,6 @@ class ModelRunner(Protocol):
 
     def run(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> tuple[Sequence[SequenceState], Tensor]:
         """For each chunk, decodes first, the new state and the last token's output, [chunks, width]."""
+
+    def routes(self, state: Any, first_token: int) -> "Routes | None":
+        """The experts that a sequence's tokens were sent to, where the model has any and they are known."""

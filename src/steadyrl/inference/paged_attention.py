@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from steadyrl.inference.kv_cache import KvCache, Page, PagedState
-from steadyrl.model.attention import AttentionOptions, at_least_float32, attention_logits
+from steadyrl.model.attention import AttentionOptions, attention_logits
+from steadyrl.model.precision import at_least_float32
 
 # A zone holds the pages that up to this many rows read. Its pages are all padded to its largest number of readers.
 ZONE_READERS = (float("inf"), 256, 64, 16, 1)

@@ -37,6 +37,7 @@ class PlainRunner:
 
     shares_prefixes = False
     page_tokens = 1
+    state_tokens = 0
 
     def __init__(self, network: Network, use_cache: bool) -> None:
         self._network, self._use_cache = network, use_cache
@@ -60,6 +61,9 @@ class PlainRunner:
             (results[index],) = self._forward(prompt, self._network.next_position(prompt), ids, {})
         ordered = [results[index] for index in range(len(results))]
         return [state for state, _ in ordered], torch.stack([hidden for _, hidden in ordered])
+
+    def routes(self, state: PlainState, first_token: int) -> None:
+        return None
 
     def _decode(self, batch: _StockBatch, chunks: Sequence[Chunk]) -> list[tuple[PlainState, Tensor]]:
         """A cache changes in place, so a prompt's is copied: more of its group may come."""

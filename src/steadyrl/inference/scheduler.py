@@ -56,6 +56,7 @@ class SequenceRow:
     prompt: Prefix
     first_prompt: Prefix  # of its transcript
     prefix: Prefix  # what it waits for: its prompt, and after a preemption its own tokens too
+    earlier_tokens: int  # that its transcript's earlier turns have read
     state: SequenceState | None = None  # None until that is computed
     hidden: Tensor = field(init=False)  # from which its next token is predicted
 
@@ -92,13 +93,15 @@ class Scheduler:
         if transcript and len(ids) > len(transcript.ids) and request.prompt.extends(transcript.ids, transcript.images):
             prompt = self._prefix(ids, images, transcript, seen_tokens=len(transcript.ids))
             first_prompt = transcript.parent or prompt
+            earlier_tokens = len(transcript.ids)
         else:
             shared = self._prefix(ids[: request.shared_tokens], (), None) if request.shared_tokens else None
             self._shared.add(shared)
             first_prompt = prompt = self._prefix(ids, images, shared)
+            earlier_tokens = 0
         if request.group_id is not None:
             self._kept.setdefault(request.group_id, prompt)
-        row = SequenceRow(request_id, completion, prompt, first_prompt, prompt)
+        row = SequenceRow(request_id, completion, prompt, first_prompt, prompt, earlier_tokens)
         if row.continues_cached_transcript:
             self._waiting.appendleft(row)
         else:
@@ -156,7 +159,9 @@ class Scheduler:
                 transcript = self._own_prefix(row, row.completion.ids[:-1], parent)
                 transcript.state = row.state if self.runner.shares_prefixes else None
                 self._kept[episode_id] = transcript
-        return {row.request_id: row.completion.turn() for row in finished}
+        return {
+            row.request_id: row.completion.turn(self.runner.routes(row.state, row.earlier_tokens)) for row in finished
+        }
 
     def restart(self, runner: ModelRunner) -> None:
         """Forget all that has been computed, and keep the requests."""
@@ -168,7 +173,8 @@ class Scheduler:
 
     def running_tokens_at_most(self) -> int:
         requests = (row.completion.request for row in self.running)
-        return sum(len(one.prompt.ids) + one.sampling.max_new_tokens + 2 * self.runner.page_tokens for one in requests)
+        spare_tokens = 2 * (self.runner.page_tokens + self.runner.state_tokens)
+        return sum(len(one.prompt.ids) + one.sampling.max_new_tokens + spare_tokens for one in requests)
 
     def _prefix(self, ids: TokenIds, images: Images, parent: Prefix | None, seen_tokens: int = 0) -> Prefix:
         new = Prefix(ids, images, parent if self.runner.shares_prefixes else None, seen_tokens)
@@ -225,12 +231,12 @@ class Scheduler:
     def _needed_tokens(self, row: SequenceRow, counted: set[Prefix]) -> int:
         """At most, to compute its next token. Prefixes that another row has `counted` are left out."""
         tokens = self.runner.page_tokens
-        if not self.runner.shares_prefixes and row.state in (None, row.prefix.state):
-            tokens += len(row.prefix.ids)  # its copy of the prompt
+        if row.state is None or row.state is row.prefix.state:  # it needs a copy of what it cannot share
+            tokens += self.runner.state_tokens if self.runner.shares_prefixes else len(row.prefix.ids)
         for prefix in row.prefix.pending() if row.state is None else ():
             if prefix not in counted:
                 counted.add(prefix)
-                tokens += len(prefix.ids) - prefix.start + self.runner.page_tokens
+                tokens += len(prefix.ids) - prefix.start + self.runner.page_tokens + self.runner.state_tokens
         return tokens
 
     def _evict(self, protected: list[SequenceRow]) -> bool:

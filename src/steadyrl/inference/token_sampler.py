@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steadyrl.core.episodes import StopReason, Turn
+from steadyrl.core.episodes import Routes, StopReason, Turn
 from steadyrl.core.errors import DivergedError
 from steadyrl.core.recipe import Sampling
 from steadyrl.inference.engine import Request
@@ -44,10 +44,12 @@ class Completion:
         noise: np.ndarray = self._noise[len(self.ids) % _NOISE_BLOCK_TOKENS]
         return noise
 
-    def turn(self) -> Turn:
+    def turn(self, routes: "Routes | None") -> Turn:
         assert self.stop_reason is not None
         choices, masks = tuple(self.choices) or None, tuple(self.matcher.masks) if self.matcher else None
-        return Turn(self.request.prompt, tuple(self.ids), tuple(self.logprobs), self.stop_reason, choices, masks)
+        return Turn(
+            self.request.prompt, tuple(self.ids), tuple(self.logprobs), self.stop_reason, choices, masks, routes
+        )
 
 
 class TokenSampler:
@@ -73,7 +75,8 @@ class TokenSampler:
     def _append(self, completion: Completion, token: int, logprob: float, choices: int) -> None:
         if not math.isfinite(logprob):
             raise DivergedError(
-                "The model's logits are no longer finite. Lower optimizer.lr, and go back to a checkpoint."
+                "The model's logits are no longer finite. Lower optimizer.lr, and go back to a checkpoint. "
+                "If the model computes in float16, set model.dtype: float32."
             )
         completion.ids.append(token)
         completion.logprobs.append(logprob)

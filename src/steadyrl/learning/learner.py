@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
+from steadyrl.learning.loss_scale import FIRST_SCALE, ScaledBackward, backward_within_range, next_scale
 from steadyrl.learning.micro_batches import Logprobs, LossSums
 from steadyrl.learning.optimizer import learning_rate
 from steadyrl.learning.samples import Sample, SampleBatch, make_samples, make_update
@@ -21,6 +23,8 @@ from steadyrl.learning.updater import Updater
 class Counters:
     updates: int = 0
     nonfinite_in_a_row: int = 0
+    loss_scale: float | None = None  # in float16, once an update has been made
+    updates_at_scale: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class UpdateMetrics:
     importance_capped_share: float
     logprob_gap: float | None
     logprob_gap_mean: float | None
+    rerouted_share: float | None
+    loss_scale: float | None = None
+    overflows: int | None = None
 
     @classmethod
     def of(
@@ -59,23 +66,30 @@ class UpdateMetrics:
             importance_capped_share=total.capped / tokens,
             logprob_gap=float(gaps.max()) if len(gaps) else None,
             logprob_gap_mean=float(gaps.mean()) if len(gaps) else None,
+            rerouted_share=total.rerouted / total.routed if total.routed else None,
         )
 
 
 class UpdateCounter:
     """Counts a run's updates, for its schedule and its checkpoints."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, notify: Notify) -> None:
+    def __init__(self, recipe: Recipe, plan: Plan, compute_dtype: torch.dtype, notify: Notify) -> None:
         self.recipe, self.plan, self._notify = recipe, plan, notify
+        self._scales_loss = compute_dtype == torch.float16
         self.counters = Counters()
+
+    @property
+    def loss_scale(self) -> float | None:
+        return (self.counters.loss_scale or FIRST_SCALE) if self._scales_loss else None
 
     @property
     def next_lr(self) -> float:
         return learning_rate(self.recipe.optimizer, self.plan, self.counters.updates)
 
-    def count(self) -> None:
+    def count(self, done: ScaledBackward | None = None) -> None:
         """Call it before the weights change, so that a half-made update shows."""
-        self.counters = Counters(self.counters.updates + 1)
+        scale = next_scale(done, self.counters.updates_at_scale) if done else ()
+        self.counters = Counters(self.counters.updates + 1, 0, *scale)
 
     def skip(self, loss: float, culprit: str | None) -> None:
         """Say why a gradient that is not finite is skipped, or stop the run if too many have been."""
@@ -87,7 +101,7 @@ class UpdateCounter:
         if in_a_row >= self.recipe.optimizer.max_nonfinite_updates:
             raise RunError(f"The gradient was not finite in {in_a_row} updates in a row: {cause}. {fix}")
         self._notify(Finding("nonfinite-gradient", "warning", f"Skipped a non-finite gradient: {cause}.", fix))
-        self.counters = Counters(self.counters.updates, in_a_row)
+        self.counters = replace(self.counters, nonfinite_in_a_row=in_a_row)
 
 
 def learn(batch: SampleBatch, updater: Updater, counter: UpdateCounter) -> UpdateMetrics:
@@ -96,27 +110,34 @@ def learn(batch: SampleBatch, updater: Updater, counter: UpdateCounter) -> Updat
     updates = [make_update(part, algorithm, max_new_tokens) for part in parts if any(part)]
     samples = list({sample.key: sample for update in updates for sample in update.samples}.values())
 
-    reference = updater.reference_logprobs(samples) if algorithm.kl_coef else None
+    reference = None
+    if algorithm.kl_coef:  # the reference model chooses its own experts
+        reference = updater.reference_logprobs(
+            [replace(one, sequence=one.sequence.without_routes()) for one in samples]
+        )
     if not samples and batch.witness:
         samples = list(make_samples(-1, [batch.witness], [0.0] * len(batch.witness.sampled_ids)))
     # The first update's own pass gives the old log-probs of its samples, so one update needs no pass for them.
     in_first_update = {sample.key for update in updates[:1] for sample in update.samples}
     old = updater.logprobs([sample for sample in samples if sample.key not in in_first_update])
 
-    first_lr, sums, norms = counter.next_lr, [], []
+    first_lr, sums, norms, overflows = counter.next_lr, [], [], 0
     for number, update in enumerate(updates):
-        backward = updater.backward(update.samples, old if number else None, reference)
-        old = backward.logprobs | old
-        sums.append(backward.sums)
-        norms.append(updater.gradient_norm())
-        if math.isfinite(norms[-1]):
+        backward = partial(updater.backward, update.samples, old if number else None, reference)
+        done = backward_within_range(backward, updater.gradient_norm, counter.loss_scale)
+        old = done.backward.logprobs | old
+        sums.append(done.backward.sums)
+        norms.append(done.gradient_norm)
+        overflows += done.overflows
+        if math.isfinite(done.gradient_norm):
             lr = counter.next_lr
-            counter.count()
-            updater.apply(lr, norms[-1])
+            counter.count(done)
+            updater.apply(lr, done.gradient_norm)
         else:
-            counter.skip(backward.sums.loss, updater.discard())
+            counter.skip(done.backward.sums.loss, updater.discard())
     tokens = sum(update.tokens for update in updates)
-    return UpdateMetrics.of(sums, norms, tokens, first_lr, reference is not None, sampler_gaps(samples, old))
+    metrics = UpdateMetrics.of(sums, norms, tokens, first_lr, reference is not None, sampler_gaps(samples, old))
+    return replace(metrics, loss_scale=counter.loss_scale, overflows=overflows) if counter.loss_scale else metrics
 
 
 def sampler_gaps(samples: Sequence[Sample], logprobs: Logprobs) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from steadyrl.core import recipe
 from steadyrl.core.plan import Plan
 from steadyrl.model.network import local_part
 from steadyrl.model.parts import text_name
+from steadyrl.model.policy import Policy
 
 
 def learning_rate(settings: recipe.Optimizer, plan: Plan, updates_done: int) -> float:
@@ -38,25 +40,44 @@ def nonfinite_weight(weights: Mapping[str, nn.Parameter]) -> str | None:
     return next((name for name, gradient in gradients if not local_part(gradient).isfinite().all()), None)
 
 
+def make_optimizer(policy: Policy, settings: recipe.Optimizer) -> "ClippedAdamW":
+    weights = policy.trainable()
+    groups = [  # norms and biases are not decayed, as in transformers' Trainer
+        {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [w for w in weights.values() if w.ndim <= 1], "weight_decay": 0.0},
+    ]
+    # The state is made now, so that memory runs out, if it must, in a pass that can be redone and not in a step.
+    if settings.name == "adamw-8bit":
+        embeddings = set(policy.network.model.get_input_embeddings().parameters())
+        return ClippedAdamW(weights, _eight_bit_adam(groups, embeddings, settings), settings.max_grad_norm)
+    adam = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+    for weight in weights.values():
+        adam.state[weight] = {
+            "step": torch.zeros((), dtype=torch.float32, device=weight.device),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
+    return ClippedAdamW(weights, adam, settings.max_grad_norm)
+
+
+def _eight_bit_adam(groups: list[dict[str, Any]], embeddings: set[nn.Parameter], settings: recipe.Optimizer) -> Any:
+    """As in transformers' Trainer, an embedding keeps 32 bits: a rare token's row would be rounded to nothing."""
+    from bitsandbytes.optim import AdamW8bit
+
+    adam: Any = AdamW8bit(groups, betas=settings.betas, eps=settings.eps)
+    for group_index, group in enumerate(adam.param_groups):
+        for index, weight in enumerate(group["params"]):
+            adam.args.optim_bits = 32 if weight in embeddings else 8  # a step goes by the type of the state
+            adam.init_state(group, weight, group_index, index)
+            adam.state[weight]["step"] = torch.zeros((), dtype=torch.long)  # so that it is saved and restored in place
+    return adam
+
+
 class ClippedAdamW:
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: recipe.Optimizer) -> None:
-        self._weights, self._max_grad_norm = weights, settings.max_grad_norm
-        self.adam = torch.optim.AdamW(
-            [  # norms and biases are not decayed, as in transformers' Trainer
-                {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
-                {"params": [w for w in weights.values() if w.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=settings.betas,
-            eps=settings.eps,
-            fused=True,
-        )
-        # Made now, so that memory runs out, if it must, in a pass that can be redone and not halfway through a step.
-        for weight in weights.values():
-            self.adam.state[weight] = {
-                "step": torch.zeros((), dtype=torch.float32, device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], adam: torch.optim.Optimizer, max_norm: float | None
+    ) -> None:
+        self._weights, self.adam, self._max_grad_norm = weights, adam, max_norm
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors."""

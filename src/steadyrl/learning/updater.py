@@ -6,7 +6,7 @@ from typing import Protocol
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
-from steadyrl.learning.optimizer import ClippedAdamW, gradient_norm, nonfinite_weight
+from steadyrl.learning.optimizer import gradient_norm, make_optimizer, nonfinite_weight
 from steadyrl.learning.samples import Sample
 from steadyrl.model.memory import out_of_memory_as
 from steadyrl.model.policy import Policy
@@ -17,8 +17,10 @@ class Updater(Protocol):
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
 
-    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
-        """Leave the loss's gradient in the weights."""
+    def backward(
+        self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None, scale: float
+    ) -> Backward:
+        """Leave the loss's gradient in the weights. It is `scale` times as large only on its way there."""
 
     def gradient_norm(self) -> float: ...
 
@@ -33,9 +35,9 @@ class LocalUpdater(MicroBatchRunner):
     def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
         """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
         super().__init__(policy, recipe, notify)
-        with out_of_memory_as("for the optimiser's state. Set model.lora, or memory.shard with more devices"):
+        with out_of_memory_as("for the optimiser's state. Set model.lora, optimizer.name: adamw-8bit, or memory.shard"):
             self._reference = policy.snapshot() if recipe.algorithm.kl_coef else {}
-            self.optimizer = ClippedAdamW(policy.trainable(), recipe.optimizer)
+            self.optimizer = make_optimizer(policy, recipe.optimizer)
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
         with self._policy.with_weights(self._reference):

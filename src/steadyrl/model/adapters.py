@@ -23,6 +23,7 @@ from steadyrl.core.recipe import Model
 from steadyrl.core.text import counted
 from steadyrl.model.info import loading
 from steadyrl.model.parts import LANGUAGE_MODEL_NAMES, is_multimodal, language_model, tower_weights
+from steadyrl.model.quantization import expand_all, expanded, is_four_bit_layer
 
 _ADAPTER = "default"
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
@@ -184,7 +185,7 @@ def holder_for(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrai
     with torch.device("meta"):
         holder: Any = AutoModelForCausalLM.from_config(copy.deepcopy(model.config.get_text_config()))
     holder.model, holder.lm_head = language_model(model), model.get_output_embeddings()
-    holder.name_or_path = model.name_or_path
+    holder.name_or_path, holder.is_loaded_in_4bit = model.name_or_path, getattr(model, "is_loaded_in_4bit", False)
     return holder  # type: ignore[no-any-return]
 
 
@@ -225,12 +226,16 @@ def merge(model: PreTrainedModel, adapter: peft.PeftModel, dtype: torch.dtype) -
         part.weight = nn.Parameter(part.weight.clone())
     with _quietly():
         for layer in (part for part in model.modules() if isinstance(part, BaseTunerLayer)):
+            wide, merge_layer = torch.promote_types(dtype, torch.float32), type(layer).merge
+            if is_four_bit_layer(layer.get_base_layer()):  # peft would round the sum to 4 bits again
+                layer.base_layer, merge_layer = expanded(layer.base_layer, wide), peft.tuners.lora.Linear.merge
             for weight in layer.parameters():  # a copy, since a frozen weight may be the user's own
-                weight.data = weight.data.to(torch.promote_types(dtype, torch.float32), copy=True)
-            layer.merge()
+                weight.data = weight.data.to(wide, copy=True)
+            merge_layer(layer)
             layer.to(dtype)
         holder: Any = adapter.merge_and_unload()
     model.set_output_embeddings(holder.get_output_embeddings())
+    expand_all(model, dtype)
     embedding: Any = model.get_input_embeddings()
     head = model.get_output_embeddings()
     if twins:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-NAME = "steadyrl"
+from steadyrl.model.precision import at_least_float32
+from steadyrl.model.recurrent import Mixer
+from steadyrl.model.routing import Routing
 
-KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
+NAME = "steadyrl"
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,20 @@ class AttentionOptions:
 
 
 class Layout(Protocol):
+    @property
+    def routing(self) -> Routing | None: ...
+
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """[batch, heads, tokens, width] in, and [batch, tokens, heads, width] out."""
 
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """[1, tokens, width] in and out."""
 
 
 def attention_logits(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
-    """Scaled and capped, in float32 or better: some models' logits are too large for bfloat16's eight bits."""
+    """Scaled and capped, in float32 or better: some models' logits are too large for 16 bits."""
     with torch.autocast(query.device.type, enabled=False):
-        if query.is_cuda and query.dtype == torch.bfloat16 and not torch.is_grad_enabled():
+        if query.is_cuda and query.itemsize == 2 and not torch.is_grad_enabled():
             logits = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
             logits = logits.unflatten(0, query.shape[:-2])
         else:

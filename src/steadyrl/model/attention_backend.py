@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from steadyrl.core.episodes import Prompt
-from steadyrl.model.attention import at_least_float32
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network, joined_positions, select_rows
-from steadyrl.model.packing import PackedRow
+from steadyrl.model.packing import PackedRow, RowOutput
+from steadyrl.model.precision import at_least_float32
 
 Siblings = dict[int, MergedSequence]  # sequences with one prompt, by their index
 
@@ -20,6 +20,7 @@ Siblings = dict[int, MergedSequence]  # sequences with one prompt, by their inde
 class ForwardPass:
     indices: list[int]  # of the sequences that it ran
     hidden: Tensor  # [their sampled tokens, width]: the state from which each of those tokens is predicted
+    rerouted: Tensor | None = None  # for each of those states, as in RowOutput
 
 
 def plain_passes(network: Network, sequences: Sequence[MergedSequence], per_pass: int) -> Iterator[ForwardPass]:
@@ -50,7 +51,7 @@ def shared_prefix_passes(network: Network, sequences: Sequence[MergedSequence], 
     """The fast path: a prompt is computed once, however many completions follow it and however they are batched."""
     for groups in packed_groups(sequences, per_pass):
         if sum(map(len, groups.values())) > per_pass:
-            yield from _split_group(network, *groups.popitem(), per_pass)
+            yield from _split_group(network, groups.popitem()[1], per_pass)
         else:
             yield _whole_groups(network, groups)
 
@@ -71,17 +72,24 @@ def packed_groups(sequences: Sequence[MergedSequence], per_pass: int) -> list[di
 def _whole_groups(network: Network, groups: dict[Prompt, Siblings]) -> ForwardPass:
     row = PackedRow(network)
     wanted = []
-    for segment, group in zip(row.add_prompts(list(groups)), groups.values(), strict=True):
+    prompts = row.add_prompts([next(iter(group.values())) for group in groups.values()])
+    for segment, group in zip(prompts, groups.values(), strict=True):
         wanted += row.add_suffixes(list(group.values()), segment)
-    hidden, _ = row.run()
-    return ForwardPass([index for group in groups.values() for index in group], select_rows(hidden, wanted))
+    return _selected([index for group in groups.values() for index in group], [row.run()], wanted)
 
 
-def _split_group(network: Network, prompt: Prompt, group: Siblings, per_pass: int) -> Iterator[ForwardPass]:
-    """Run the prompt alone, collect each pass's gradient at its keys and values, and send the sum back once."""
+def _selected(indices: list[int], outputs: Sequence[RowOutput], wanted: list[int]) -> ForwardPass:
+    hidden = outputs[0].hidden if len(outputs) == 1 else torch.cat([output.hidden for output in outputs])
+    shares = [output.rerouted for output in outputs if output.rerouted is not None]
+    rerouted = select_rows(torch.cat(shares), wanted) if len(shares) == len(outputs) else None
+    return ForwardPass(indices, select_rows(hidden, wanted), rerouted)
+
+
+def _split_group(network: Network, group: Siblings, per_pass: int) -> Iterator[ForwardPass]:
+    """Run the prompt alone, collect each pass's gradient at the states that it left, and send the sum back once."""
     row = PackedRow(network)
-    (segment,) = row.add_prompts([prompt])
-    prompt_hidden, recorded = row.run(record=segment)
+    (segment,) = row.add_prompts([next(iter(group.values()))])
+    prompt = row.run(record=segment)
     leaves: list[tuple[Tensor, Tensor]] = []
 
     def as_leaf(tensor: Tensor) -> Tensor:
@@ -89,16 +97,17 @@ def _split_group(network: Network, prompt: Prompt, group: Siblings, per_pass: in
         leaves.append((tensor, leaf))
         return leaf
 
-    prompt_kv = {layer: (as_leaf(key), as_leaf(value)) for layer, (key, value) in recorded.items()}
-    last_hidden = as_leaf(prompt_hidden[-1:])
+    states = {layer: tuple(map(as_leaf, tensors)) for layer, tensors in prompt.recorded.items()}
+    last_hidden = as_leaf(prompt.hidden[-1:])
+    last_rerouted = None if prompt.rerouted is None else prompt.rerouted[-1:]
 
     def run(indices: list[int]) -> ForwardPass:
         suffixes = PackedRow(network)
-        wanted = [place + 1 for place in suffixes.add_suffixes([group[index] for index in indices], prompt_kv)]
-        parts = [last_hidden.to(prompt_hidden.dtype)]
+        wanted = [place + 1 for place in suffixes.add_suffixes([group[index] for index in indices], states)]
+        outputs = [RowOutput(last_hidden.to(prompt.hidden.dtype), {}, last_rerouted)]
         if suffixes.tokens:
-            parts.append(suffixes.run()[0])
-        return ForwardPass(indices, select_rows(torch.cat(parts), wanted))
+            outputs.append(suffixes.run())
+        return _selected(indices, outputs, wanted)
 
     passes = math.ceil(len(group) / per_pass)
     yield from (run(list(group)[first::passes]) for first in range(passes))

@@ -15,6 +15,7 @@ from steadyrl.model.info import ModelInfo, loading
 from steadyrl.model.loading import load_base
 from steadyrl.model.parts import auto_class
 from steadyrl.model.policy import Policy
+from steadyrl.model.quantization import is_four_bit
 from steadyrl.model.weights import save_weights
 
 _TRIAL_TEXT = "Some text to try: 12 + 30 = 42, and so on. It ends here"
@@ -27,6 +28,7 @@ class ModelDifference:
     error: float  # of the logits, relative to their spread
     tolerance: float
     fault: str | None = None  # any other difference
+    error_unquantized: float | None = None  # of an adapter on the base as it is saved, if that was trained in 4 bits
 
     @property
     def problem(self) -> str | None:
@@ -37,11 +39,11 @@ def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Pat
     """The policy moves to the host and may be merged, so it is of no further use."""
     model, dtype = policy.network.model.to("cpu"), _export_dtype(policy, spec, info)
     merges = policy.adapter is not None and spec.export == "merged"
-    if merges and dtype.itemsize >= 4:
+    if merges and dtype.itemsize >= 4 and not info.is_quantized:
         model.to(dtype)  # now, for the sharpest comparison
     with policy.as_stock():
         expected = trial_logits(model, info)
-    narrowest = min(dtype.itemsize, *(weight.itemsize for weight in model.parameters()))
+    narrowest = min(dtype.itemsize, _narrowest_dtype(model).itemsize)
     if merges:
         from steadyrl.model.adapters import merge
 
@@ -63,7 +65,21 @@ def export(policy: Policy, spec: Model, info: ModelInfo, chat: Chat, folder: Pat
     fault = None if policy.adapter else _other_weight(model, reloaded)
     if _lines(tokenizer) != _lines(chat.tokenizer) or _trial_ids(tokenizer) != _trial_ids(chat.tokenizer):
         fault = "its tokenizer or chat template differs"
-    return ModelDifference(float(errors.mean()), _TOLERANCES[narrowest], fault)
+    del reloaded
+    error_unquantized = None
+    if policy.adapter and info.is_quantized and not getattr(info.config, "quantization_config", None):
+        error_unquantized = _error_on_unquantized_base(spec, info, folder, expected)
+    return ModelDifference(float(errors.mean()), _TOLERANCES[narrowest], fault, error_unquantized)
+
+
+def _error_on_unquantized_base(spec: Model, info: ModelInfo, folder: Path, expected: Tensor) -> float:
+    """In the base's own type, so that its file is mapped into memory and not copied."""
+    from steadyrl.model.adapters import attach_saved
+
+    dtype = _source_dtype(info)
+    base, _ = load_base(spec, replace(info, is_quantized=False), dtype, notify=lambda finding: None)
+    attach_saved(base, str(folder))
+    return float(relative_errors(trial_logits(base.eval(), info), expected).mean())
 
 
 def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> ModelDifference:
@@ -73,7 +89,7 @@ def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> ModelDif
     from steadyrl.model.adapters import holder_for
 
     model = policy.network.model
-    frozen_dtype = min((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
+    frozen_dtype = _narrowest_dtype(model)
     start, _ = load_base(spec, info, frozen_dtype, notify=lambda finding: None)
     if spec.adapter and Path(spec.adapter).is_dir():
         for weight in (*start.get_input_embeddings().parameters(), *start.get_output_embeddings().parameters()):
@@ -90,7 +106,7 @@ def compare_with_start(policy: Policy, spec: Model, info: ModelInfo) -> ModelDif
 @torch.no_grad()
 def trial_logits(model: PreTrainedModel, info: ModelInfo) -> Tensor:
     ids = torch.tensor([_trial_ids(info.tokenizer)], device=model.device)
-    narrow = {weight.dtype for weight in model.parameters() if weight.itemsize == 2}
+    narrow = {weight.dtype for weight in model.parameters() if weight.itemsize == 2 and not is_four_bit(weight)}
     with torch.autocast(model.device.type, next(iter(narrow), None), enabled=bool(narrow)):
         # The class's own method, since TRL leaves one on the object that computes in bfloat16.
         logits: Tensor = (
@@ -107,6 +123,11 @@ def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
     return errors
 
 
+def _narrowest_dtype(model: PreTrainedModel) -> torch.dtype:
+    dtypes = (weight.dtype for weight in model.parameters() if not is_four_bit(weight))
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+
 def _lines(tokenizer: Any) -> object:
     """Of its chat template. Jinja reads all line endings alike, and a file does not keep them."""
     template = tokenizer.chat_template
@@ -120,9 +141,13 @@ def _trial_ids(tokenizer: Any) -> list[int]:
 def _export_dtype(policy: Policy, spec: Model, info: ModelInfo) -> torch.dtype:
     if spec.export_dtype is None:
         return torch.promote_types(policy.network.compute_dtype, torch.float32)
+    dtype: torch.dtype = _source_dtype(info) if spec.export_dtype == "source" else getattr(torch, spec.export_dtype)
+    return dtype
+
+
+def _source_dtype(info: ModelInfo) -> torch.dtype:
     source = info.config.dtype or info.config.get_text_config().dtype if info.loaded is None else info.loaded.dtype
-    chosen = (source or "float32") if spec.export_dtype == "source" else spec.export_dtype
-    dtype: torch.dtype = getattr(torch, chosen) if isinstance(chosen, str) else chosen
+    dtype: torch.dtype = getattr(torch, source) if isinstance(source, str) else source or torch.float32
     return dtype
 
 

@@ -17,8 +17,11 @@ from steadyrl.core.recipe import FROM_PYTHON, TOKENIZER_OBJECT, Model, Vision
 from steadyrl.core.text import without_secrets
 from steadyrl.model.image_reader import ImageReader, load_processor
 from steadyrl.model.parts import auto_class, is_multimodal
+from steadyrl.model.quantization import is_quantized
 
-_SERVED_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
+_SERVED_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", "dummy", *_RECURRENT_LAYERS}
+_FIRST_MAMBA_FAMILIES = ("mamba", "falcon_mamba", "jamba", "zamba")  # their scan ignores the state that it is given
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -29,6 +32,7 @@ class ModelInfo:
     stop_ids: frozenset[int]
     context_tokens: int | None
     plain_reason: str | None  # why shared-prefix attention cannot serve this model, if it cannot
+    is_quantized: bool  # as it was saved, or once it is loaded
     images: ImageReader | None  # None for a model that is trained on text alone
     banned_ids: frozenset[int]  # never sampled: image placeholders, and ids that the tokenizer does not have
     processor_files: tuple[Path, ...]  # to be saved with the model, also if no image is shown
@@ -83,8 +87,7 @@ def read_model_info(spec: Model, shows_images: bool = False, objects: Mapping[st
     model_class = auto_class(config)._model_mapping.get(type(config), None)
     if config.is_encoder_decoder or not (model_class or getattr(config, "auto_map", None)):
         raise InputError(f"model.name is a {config.model_type} model. Choose a causal language or vision model.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{spec.name} holds quantised weights, which cannot be trained here. Use the original model.")
+    quantized = is_quantized(spec, config, is_loaded=loaded is not None)
 
     tokenizer, added = _tokenizer(spec, source, config, given)
     images = _image_reader(spec, source, config, tokenizer, given, shows_images)
@@ -99,6 +102,7 @@ def read_model_info(spec: Model, shows_images: bool = False, objects: Mapping[st
         stop_ids=_stop_ids(spec, config, tokenizer, loaded),
         context_tokens=_context_tokens(text),
         plain_reason=_plain_reason(config, model_class),
+        is_quantized=quantized,
         images=images,
         banned_ids=frozenset(banned),
         processor_files=tuple(filter(None, files)),
@@ -210,11 +214,13 @@ def _context_tokens(config: PreTrainedConfig) -> int | None:
 
 
 def _plain_reason(config: PreTrainedConfig, model_class: Any) -> str | None:
-    others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _SERVED_LAYERS
-    if others:
-        return f"the model has {', '.join(sorted(others)).replace('_', ' ')} layers"
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if kinds - _SERVED_LAYERS:
+        return f"the model has {', '.join(sorted(kinds - _SERVED_LAYERS)).replace('_', ' ')} layers"
+    if config.get_text_config().model_type in _FIRST_MAMBA_FAMILIES:
+        return "the model's Mamba layers cannot go on from a prompt's state"
     if model_class is None or getattr(config, "auto_map", None):
         return None  # it brings its own code, so only the comparison at start-up can tell
-    if getattr(model_class, "_is_stateful", False):
+    if getattr(model_class, "_is_stateful", False) and not kinds & _RECURRENT_LAYERS:
         return "the model has recurrent layers"
     return None if model_class._can_set_attn_implementation() else "the model's attention cannot be replaced"

@@ -1,54 +1,36 @@
 """Loads a recipe's model: on its device, in its precision, with its adapter."""
 
 import copy
-import functools
 import re
-from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import FROM_PYTHON, Model, Recipe
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted
+from steadyrl.model import quantization
+from steadyrl.model.checkpointing import checkpoint_layers
 from steadyrl.model.cpu.host import release_freed_memory, respect_core_limit
 from steadyrl.model.info import ModelInfo, hub_arguments, loading
+from steadyrl.model.layer_dispatch import dispatch_to_layouts
 from steadyrl.model.network import Network
-from steadyrl.model.parts import auto_class, tower_weights
+from steadyrl.model.parts import auto_class, language_model, tower_weights
 from steadyrl.model.policy import Adapter, Policy
+from steadyrl.model.precision import choose_device, choose_dtype
 from steadyrl.model.tower import Tower
-
-
-def choose_device(spec: Model) -> torch.device:
-    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if spec.device == "auto":
-        usable = [kind for kind, count in available.items() if count and (kind, spec.dtype) != ("mps", "float64")]
-        return torch.device(usable[0])
-    device = torch.device(spec.device)
-    if (device.index or 0) >= available[device.type]:
-        raise InputError(f"model.device is {spec.device}, but torch finds no such device. Set it to auto or cpu.")
-    return device
-
-
-def choose_dtype(spec: Model, device: torch.device) -> torch.dtype:
-    if spec.dtype == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    dtype: torch.dtype = getattr(torch, spec.dtype)
-    return dtype
 
 
 def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     respect_core_limit()
     spec = recipe.model
     device = choose_device(spec)
-    compute_dtype = choose_dtype(spec, device)
+    compute_dtype = choose_dtype(recipe, device, info.config)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)
     model, own_adapter = load_base(spec, info, compute_dtype if spec.uses_adapter else master_dtype, notify)
@@ -59,7 +41,7 @@ def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("No weight of the model has requires_grad. Unfreeze those to train, or set model.lora.")
     with loading(f"the weights of {spec.name} on {device}"):
-        for weight in model.parameters():
+        for weight in filterfalse(quantization.is_four_bit, model.parameters()):
             # The copy ends any reliance on the model's file, which transformers maps into memory. Of a model that was
             # passed in, only what is trained needs one.
             needs_copy = weight.requires_grad or info.loaded is None
@@ -69,9 +51,10 @@ def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy
         model.to(device)
     release_freed_memory()  # transformers read the first copy in threads
     model.eval()  # for good: dropout would make the learner's log-probs differ from the sampler's
-    if recipe.memory.gradient_checkpointing:
-        checkpoint_layers(model)
-    network = Network(model, compute_dtype, Tower(model, info.images) if info.images else None, info.banned_ids)
+    dispatch_to_layouts(language_model(model))
+    checkpoint_layers(model, recipe.memory)
+    tower = Tower(model, info.images) if info.images else None
+    network = Network(model, compute_dtype, tower, info.banned_ids, recipe.algorithm.routing_replay)
     return Policy(network, adapter, network.config._attn_implementation)
 
 
@@ -80,10 +63,14 @@ def load_base(spec: Model, info: ModelInfo, dtype: torch.dtype, notify: Notify) 
     attention = "eager" if getattr(info.config.get_text_config(), "attn_logit_softcapping", None) else None
     if info.loaded is not None:
         return _twin(info.loaded, dtype, attention)
+    arguments = hub_arguments(spec)
+    if info.is_quantized:
+        arguments |= quantization.loading_arguments(info.config, dtype, choose_device(spec))
     with loading(f"the weights of {spec.name}"):
         model, report = auto_class(info.config).from_pretrained(
-            spec.name, dtype=dtype, output_loading_info=True, attn_implementation=attention, **hub_arguments(spec)
+            spec.name, dtype=dtype, output_loading_info=True, attn_implementation=attention, **arguments
         )
+    quantization.prepare_layers(model, dtype)
     missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     if missing:
         raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
@@ -106,12 +93,16 @@ def _twin(loaded: Any, dtype: torch.dtype, attention: str | None) -> tuple[PreTr
     is_adapted = hasattr(loaded, "get_base_model")
     if not is_adapted and any("lora_" in name for name, _ in loaded.named_parameters()):
         raise InputError("The model has LoRA layers, but is no PeftModel. Pass what peft.get_peft_model returned.")
-    memo = {}
+    memo: dict[int, Any] = {}
     for name, weight in loaded.named_parameters():
+        if quantization.is_four_bit(weight):
+            memo[id(weight)] = quantization.twin_of(weight, memo)
+            continue
         values = weight.data if "lora_" in name or "modules_to_save" in name else weight.data.to(dtype)
         memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
     twin = copy.deepcopy(loaded, memo)
     remove_hook_from_module(twin, recurse=True)
+    quantization.prepare_layers(twin, dtype)
     model = twin.get_base_model() if is_adapted else twin
     for part in (twin, model):  # a Trainer that has trained it leaves a method that computes in bfloat16
         vars(part).pop("forward", None)
@@ -158,7 +149,8 @@ def _compare_with_disk(info: ModelInfo, spec: Model, notify: Notify) -> bool:
         problem, changed = "was not loaded from a folder or the hub", []
     else:
         saved = on_disk.named_parameters()
-        changed = [(name, w) for name, w in saved if name in own and not w.to(own[name].dtype).equal(own[name].cpu())]
+        comparable = [(name, w) for name, w in saved if name in own and not quantization.is_four_bit(own[name])]
+        changed = [(name, w) for name, w in comparable if not w.to(own[name].dtype).equal(own[name].cpu())]
         embeddings = {*on_disk.get_input_embeddings().parameters(), *on_disk.get_output_embeddings().parameters()}
         others = [name for name, weight in changed if weight not in embeddings]
         problem = f"has changed since it was loaded from {model.name_or_path}, as in {others[0]}" if others else ""
@@ -176,18 +168,3 @@ def _refuse_tokens_without_embeddings(model: PreTrainedModel, spec: Model, info:
             f"The tokenizer of {spec.adapter} (model.adapter) adds {counted(len(tokens), 'token')}, such as "
             f"{tokens[0]}, and the adapter holds no embeddings for them. Save it with save_embedding_layers=True."
         )
-
-
-def checkpoint_layers(model: PreTrainedModel) -> None:
-    """transformers checkpoints only in training mode, which would bring dropout back."""
-
-    def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError("memory.gradient_checkpointing is true, but this model does not support it. Turn it off.")
-    for layer in layers:
-        layer.forward = functools.partial(checkpointed, layer.forward)

@@ -3,15 +3,13 @@
 import gc
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Literal, TypeVar
 
 import torch
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.shape import Shape
 from steadyrl.model.cpu.host import host_bytes
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.policy import Policy
@@ -81,7 +79,7 @@ class Estimator:
 
     def __init__(self, policy: Policy) -> None:
         network = policy.network
-        self._shape, self._value_bytes = Shape.read(partial(_setting, network.config)), network.compute_dtype.itemsize
+        self._shape, self._value_bytes = network.shape, network.compute_dtype.itemsize
         self._kind, self._shares_prefix = network.device_kind, policy.shares_prefix
         self._spare_bytes = max(0, device_bytes(network.device) - network.held_bytes) // 2
 
@@ -99,13 +97,6 @@ class Estimator:
 
     def kv_cache_tokens(self) -> int:
         return self._shape.kv_cache_tokens(self._spare_bytes, self._value_bytes)
-
-
-def _setting(config: object, name: str) -> object:
-    """Some configs refuse to give a size that varies by layer."""
-    with suppress(Exception):
-        return getattr(config, name)
-    return None
 
 
 def device_bytes(device: torch.device) -> int:

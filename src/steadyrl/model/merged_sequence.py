@@ -1,10 +1,12 @@
 """Joins turns into the sequences that are run, so that a transcript is computed once and not once per turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from steadyrl.core.episodes import Prompt, TokenIds, Turn
+import numpy as np
+
+from steadyrl.core.episodes import Prompt, Routes, TokenIds, Turn
 from steadyrl.core.images import ImageRef
 
 
@@ -38,6 +40,18 @@ class MergedSequence:
     def suffix_ids(self) -> TokenIds:
         """What the model reads after the prompt. The last token is left out, since nothing is predicted from it."""
         return self.ids[len(self.prompt.ids) : -1]
+
+    @cached_property
+    def routes(self) -> "Routes | None":
+        """The sampler's, for every token but the last."""
+        parts = [turn.routes for turn in self.turns if turn.routes is not None]
+        if len(parts) < len(self.turns):
+            return None
+        assert sum(map(len, parts)) == len(self.ids) - 1, "the engine and the learner join the same turns"
+        return np.concatenate(parts)
+
+    def without_routes(self) -> "MergedSequence":
+        return MergedSequence(tuple(replace(turn, routes=None) for turn in self.turns))
 
     @property
     def suffix_images(self) -> tuple[ImageRef, ...]:

@@ -1,7 +1,8 @@
 """A transformers model with its device and precision, cut into its vision tower, its layers and its output head."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from transformers import PreTrainedModel
 
 from steadyrl.core.episodes import Prompt, TokenIds
 from steadyrl.core.images import ImageRef
-from steadyrl.model.attention import Layout, at_least_float32
+from steadyrl.core.shape import Shape
+from steadyrl.model.attention import Layout
 from steadyrl.model.cpu import onednn_linear
 from steadyrl.model.cpu.activations import batch_invariant_activations, without_cheap_activations
 from steadyrl.model.cpu.host import keep_freed_memory
 from steadyrl.model.parts import language_model
+from steadyrl.model.precision import at_least_float32
+from steadyrl.model.recurrent import mixers_in
+from steadyrl.model.routing import Routers, routers_in
 from steadyrl.model.tower import Tower
 
 EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 in the entropy is 0
@@ -22,14 +27,23 @@ EXCLUDED = -1e30  # a logit that rules its token out; finite, so that 0 * log 0 
 
 class Network:
     def __init__(
-        self, model: PreTrainedModel, compute_dtype: torch.dtype, tower: Tower | None, banned_ids: Collection[int]
+        self,
+        model: PreTrainedModel,
+        compute_dtype: torch.dtype,
+        tower: Tower | None,
+        banned_ids: Collection[int],
+        replays_routing: bool = False,
     ) -> None:
-        self.model, self.tower, self._banned_ids = model, tower, banned_ids
+        self.model, self.tower, self._banned_ids, self.replays_routing = model, tower, banned_ids, replays_routing
         self.device: torch.device = model.device
         self.device_kind = "cpu" if self.device.type == "cpu" else "accelerator"
         self.compute_dtype = compute_dtype
         self.config = config = model.config.get_text_config()
+        self.shape = read_shape(config)
         self.layers = language_model(model)
+        self.mixers = mixers_in(self.layers)
+        numbers = {router: number for number, router in enumerate(routers_in(self.layers))}
+        self.routers = Routers(numbers, self.shape.experts) if numbers else None
         # A trained weight also has a gradient, optimiser state of twice its size, and perhaps a copy.
         self.held_bytes = sum(local_part(w).nbytes * (5 if w.requires_grad else 1) for w in model.parameters())
         # What models do to their logits after the last projection. The comparison at start-up catches anything else.
@@ -47,11 +61,13 @@ class Network:
         self.two_way_image_id = tower.reader.image_id if tower and tower.is_seen_both_ways else None
 
     def on(self, model: PreTrainedModel, compute_dtype: torch.dtype) -> "Network":
-        return Network(model, compute_dtype, self.tower and self.tower.on(model), self._banned_ids)
+        tower = self.tower and self.tower.on(model)
+        return Network(model, compute_dtype, tower, self._banned_ids, self.replays_routing)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Casts of the weights are kept until the outermost of these blocks ends."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+        is_narrow = self.compute_dtype.itemsize == 2
+        return torch.autocast(self.device.type, self.compute_dtype if is_narrow else None, enabled=is_narrow)
 
     @contextmanager
     def sampling(self, batch_invariant: bool) -> Iterator[None]:
@@ -120,6 +136,17 @@ class Network:
         if self._logit_cap is not None:
             logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
         return logits if self.ban is None else logits.add_(self.ban)
+
+
+def read_shape(text_config: object) -> Shape:
+    return Shape.read(partial(_setting, text_config))
+
+
+def _setting(config: object, name: str) -> object:
+    """Some configs refuse to give a size that varies by layer."""
+    with suppress(Exception):
+        return getattr(config, name)
+    return None
 
 
 def local_part(tensor: Tensor) -> Tensor:

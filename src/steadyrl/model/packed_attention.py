@@ -1,7 +1,6 @@
-"""Attention over one packed row of prompts and completions, in which each completion sees its prompt and itself."""
+"""The layout of one packed row of prompts and completions, in which each completion sees its prompt and itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,28 +8,33 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from steadyrl.core.episodes import TokenIds
-from steadyrl.core.images import ImageRef
-from steadyrl.model.attention import AttentionOptions, KeysAndValues, attention_logits
-
-
-@dataclass(frozen=True, eq=False)
-class Segment:
-    ids: TokenIds
-    images: tuple[ImageRef, ...] = ()
-    first_position: int = 0
-    after: "Segment | KeysAndValues | None" = None  # what it continues: a segment of this pass, or an earlier pass's
+from steadyrl.model.attention import AttentionOptions, attention_logits
+from steadyrl.model.packed_recurrence import PackedRecurrence
+from steadyrl.model.recurrent import Mixer
+from steadyrl.model.routing import Routing
+from steadyrl.model.segment import LayerStates, Segment
 
 
 class PackedLayout:
     """Attends segment by segment, so the cost is linear in the number of completions.
 
-    The keys and values that the segment `record` sees are kept in `recorded`, for later passes.
+    What the segment `record` leaves behind is kept in `recorded`, for later passes.
     """
 
-    def __init__(self, segments: Sequence[Segment], record: Segment | None, two_way_image_id: int | None) -> None:
-        self._segments, self._record = segments, record
+    def __init__(
+        self, segments: Sequence[Segment], record: Segment | None, two_way_image_id: int | None, routing: Routing | None
+    ) -> None:
+        self._segments, self._record, self.routing = segments, record, routing
         self._causal = CausalAttention(two_way_image_id)
-        self.recorded: KeysAndValues = {}
+        self._recurrence: PackedRecurrence | None = None
+        self.recorded: LayerStates = {}
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        self._recurrence = self._recurrence or PackedRecurrence(self._segments, self._record, hidden.device)
+        output, state = self._recurrence(mixer, hidden)
+        if state:
+            self.recorded.setdefault(mixer.module, state)
+        return output
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # One split, not a slice each: the backward pass of every slice would fill a tensor of the full size.

@@ -17,6 +17,7 @@ from steadyrl.model.network import EXCLUDED, Network
 class TokenScores:
     logprobs: Tensor  # [tokens]
     entropy: Tensor  # [tokens]; zeros unless it was asked for
+    rerouted: Tensor | None = None  # [tokens]: the share of routers that chose other experts than in the sampler
 
 
 def score_tokens(

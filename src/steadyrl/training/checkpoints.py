@@ -13,7 +13,7 @@ from steadyrl.core.files import file_checksum, folder_written_atomically, remove
 from steadyrl.core.findings import Finding
 from steadyrl.core.run_folder import DamagedFile, RunFolder, read_versioned
 from steadyrl.learning.learner import Counters
-from steadyrl.model.export import export
+from steadyrl.model.export import ModelDifference, export
 from steadyrl.model.weights import save_weights
 from steadyrl.tasks.order import Cursor
 
@@ -38,6 +38,7 @@ class Checkpoints:
             "cursor": asdict(progress.cursor),
             "counters": asdict(self._backend.updates.counters),
             "trainer": self._recipe.run.trainer,
+            "optimizer": self._recipe.optimizer.name,
         }
         backend, chat = self._backend, self._backend.config.chat
         with _writing(self._folder.checkpoint(progress.steps_done)) as draft:
@@ -60,7 +61,9 @@ class Checkpoints:
                     f"It is removed. The trained weights are whole in {self._folder.checkpoints}. To export them "
                     "otherwise, add --resume and change model.export or model.export_dtype."
                 )
-        if self._recipe.model.export_dtype and comparison.error > NOTABLE_ROUNDING:
+        if config.info.is_quantized:
+            config.notify(_about_quantized_export(self._recipe.model.export, comparison))
+        elif self._recipe.model.export_dtype and comparison.error > NOTABLE_ROUNDING:
             message = f"Rounding to model.export_dtype moves the logits of {final.name}/ by {comparison.error:.1%}."
             config.notify(Finding("export-rounded", "note", message, "The last checkpoint has the exact weights."))
 
@@ -82,6 +85,12 @@ class Checkpoints:
             raise InputError(
                 f"{path} holds the optimiser of the {trainer} trainer. Resume with --trainer {trainer}, "
                 f"or start a new run from its weights."
+            )
+        optimizer = state.get("optimizer", "adamw")
+        if optimizer != self._recipe.optimizer.name:
+            raise InputError(
+                f"{path} holds the state of {optimizer}. Resume with optimizer.name={optimizer}, "
+                "or start a new run from its weights."
             )
         try:
             self._backend.restore_weights(path)
@@ -105,6 +114,17 @@ class Checkpoints:
             if step not in kept_steps and not is_linked:
                 with folder.writing():
                     remove_folder(folder.checkpoint(step))
+
+
+def _about_quantized_export(kind: str, comparison: ModelDifference) -> Finding:
+    distance = f"Its logits differ from the trained policy's by {comparison.error:.2%}"
+    if kind == "merged":
+        message = f"final/ holds the 4-bit weights at full size, with the adapter merged in. {distance}."
+        return Finding("export-quantized", "note", message, "Quantising it again would round much of the adapter away.")
+    if comparison.error_unquantized is not None:
+        distance += f" there, and by {comparison.error_unquantized:.1%} on the unquantised base"
+    message = f"final/ is an adapter for the base in 4 bits. {distance}."
+    return Finding("export-quantized", "note", message, "Load the base as it was trained, or set model.export: merged.")
 
 
 @contextmanager

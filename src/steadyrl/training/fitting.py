@@ -1,16 +1,42 @@
-"""Checks every task against the model before its weights load: that its prompt fits, and that its images are shown."""
+"""Checks the recipe and every task against the model, before its weights load."""
 
+from steadyrl.core.conflicts import conflicts
 from steadyrl.core.episodes import text_of
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
+from steadyrl.core.shape import overflows_float16
 from steadyrl.core.text import counted
 from steadyrl.model.chat_checks import RowChecker
+from steadyrl.model.info import ModelInfo
+from steadyrl.model.network import read_shape
+from steadyrl.model.quantization import require_bitsandbytes
 from steadyrl.rollout.groups import RolloutTools, as_first_shown
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 
 LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
+
+
+def doubts_about_model(recipe: Recipe, info: ModelInfo, dtype: str) -> list[Finding]:
+    """Raises for what cannot work at all."""
+    problems = [f"{message} {fix}" for _, message, fix in conflicts(recipe, info.is_quantized)]
+    has_experts = read_shape(info.config.get_text_config()).experts > 1
+    if recipe.algorithm.routing_replay and (info.plain_reason or not has_experts):
+        cause = f"needs the fast path, and {info.plain_reason}" if has_experts else "needs a mixture of experts"
+        problems.append(f"algorithm.routing_replay {cause}. Turn it off.")
+    if problems:
+        raise InputError("\n".join(problems))
+    if recipe.optimizer.name == "adamw-8bit":
+        require_bitsandbytes("optimizer.name: adamw-8bit")
+    findings = []
+    if dtype == "float16" and overflows_float16(info.config.model_type):
+        message = f"{info.config.model_type} models are known to overflow in float16, which would stop the run."
+        findings.append(Finding("float16-overflows", "warning", message, "Set model.dtype: auto."))
+    if info.is_quantized and has_experts:
+        message = "bitsandbytes does not quantise fused experts, which are most of this model's weights."
+        findings.append(Finding("experts-not-quantized", "warning", message))
+    return findings
 
 
 def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_tokens: int, notify: Notify) -> TaskSet:

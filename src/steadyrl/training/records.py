@@ -28,6 +28,9 @@ def reward_means(episodes: Sequence[Episode]) -> dict[str, float | None]:
 def step_metrics(step: int, batch: RolloutBatch, update: UpdateMetrics, backend: Backend) -> dict[str, float | None]:
     epoch = (batch.cursor.drawn - len(batch.cursor.waiting)) / backend.config.plan.tasks
     metrics = {"step": step, "epoch": epoch} | _sampling_metrics(batch) | asdict(update)
+    for name in ("loss_scale", "overflows", "rerouted_share"):  # only float16 and mixtures of experts have these
+        if metrics[name] is None:
+            del metrics[name]
     if backend.config.vllm:
         return metrics | {"stale_steps": int(batch.was_ahead), "sync_seconds": backend.publish_seconds}
     del metrics["logprob_gap_mean"]

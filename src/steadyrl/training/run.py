@@ -21,6 +21,7 @@ from steadyrl.core.yaml_text import dump_yaml
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import Counters, UpdateMetrics
 from steadyrl.model.policy import Policy
+from steadyrl.model.quantization import weight_count
 from steadyrl.training.callbacks import Callback, Callbacks, TrainedWeights
 from steadyrl.training.checkpoints import Checkpoints, Progress
 from steadyrl.training.evaluation import evaluate_policy
@@ -224,7 +225,7 @@ class TrainingRun(Callback):
 
 
 def _trained_weights(policy: Policy) -> TrainedWeights:
-    trained, total = policy.trainable(), sum(weight.numel() for weight in policy.network.model.parameters())
+    trained, total = policy.trainable(), sum(map(weight_count, policy.network.model.parameters()))
     kinds: list[str] = []
     if policy.adapter:
         from steadyrl.model.adapters import trained_kinds

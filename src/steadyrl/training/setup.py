@@ -57,17 +57,19 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         from steadyrl.model.chat import Chat
         from steadyrl.model.chat_checks import doubts_about_template
         from steadyrl.model.info import read_model_info
-        from steadyrl.model.loading import choose_device, choose_dtype
+        from steadyrl.model.precision import choose_device, choose_dtype, dtype_name
         from steadyrl.rollout.env_monitor import EnvMonitor
         from steadyrl.rollout.episode import render_view
         from steadyrl.rollout.groups import RolloutTools
-        from steadyrl.training.fitting import doubts_about_images, fitting_tasks
+        from steadyrl.training.fitting import doubts_about_images, doubts_about_model, fitting_tasks
 
         device = choose_device(recipe.model)
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
         info = read_model_info(recipe.model, bool(shows_images), objects)
+        dtype = dtype_name(choose_dtype(recipe, device, info.config))
+        model_doubts = doubts_about_model(recipe, info, dtype)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
-        doubts = [*tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
+        doubts = [*model_doubts, *tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
         tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify))
         sampling = recipe.sampling if trains else recipe.eval_sampling
         tasks = fitting_tasks(tasks, recipe, tools, sampling.max_new_tokens, notify)
@@ -86,8 +88,8 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
 
         first_prompt = render_view(chat, episode, ()) if episode else chat.render(tasks[0])
         plain_reason = info.plain_reason if recipe.memory.share_prefix else "memory.share_prefix is false"
-        dtype = str(choose_dtype(recipe.model, device)).removeprefix("torch.")
-        model_plan = ModelPlan(str(device), dtype, plain_reason, first_prompt, info.images is not None)
+        precision = f"{dtype}, with a 4-bit base" if info.is_quantized else dtype
+        model_plan = ModelPlan(str(device), precision, plain_reason, first_prompt, info.images is not None)
         callbacks.tell(lambda callback: callback.on_model_plan(model_plan))
         vllm = running.enter_context(closing(VllmEngine(recipe, info, chat, notify))) if recipe.vllm else None
         yield Setup(recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode)

@@ -64,7 +64,14 @@ CASES = {
     "LoRA": (3, lambda: {"model": {"lora": {"rank": 2}}, "algorithm": {"kl_coef": 0.1}}),
     "text on one rank and images on the other": (2, lambda: pictured("idefics3")),
     "images and LoRA": (3, lambda: pictured("qwen3_vl", lora={"rank": 2})),
-    "the plain path": (2, lambda: {"model": {"name": model_folder("lfm2")}, "sampling": {"top_k": 9}}),
+    "the plain path": (2, lambda: {"model": {"name": model_folder("mamba")}, "sampling": {"top_k": 9}}),
+    "a hybrid in an environment": (2, lambda: agent() | {"model": {"name": model_folder("lfm2")}}),
+    "Qwen3.5 with images and LoRA": (
+        2,
+        lambda: (
+            pictured("qwen3_5", lora={"rank": 2}) | {"memory": {"update_micro_batch": 3, "offload_activations": True}}
+        ),
+    ),
     "an agent": (2, agent),
 }
 
@@ -111,6 +118,41 @@ def test_a_run_resumes_on_other_numbers_of_ranks(lora):
     on_ranks(2, lambda: run("moved", sections, shard=True, steps=4, resume=True))
     run("moved", sections, steps=5, resume=True)
     assert_same_run("alone", "moved")
+
+
+@pytest.mark.slow
+def test_routing_replay_on_ranks_gives_the_single_processes_run():
+    sections = {
+        "model": {"name": model_folder("qwen3_5_moe_text"), "device": "cpu"},
+        "algorithm": {"routing_replay": True},
+        "optimizer": STEADY,
+    }
+    train("alone", **sections)
+    on_ranks(2, lambda: [train(str(shard), memory={"shard": shard}, **sections) for shard in (False, True)])
+    for name in ("False", "True"):
+        assert_same_run("alone", name)
+
+
+@pytest.mark.slow
+def test_four_bits_and_eight_bit_adam_resume_on_ranks():
+    model = {"name": model_folder(intermediate_size=64), "device": "cpu", "quantization": "nf4", "lora": {"rank": 64}}
+    sections = {"model": model, "optimizer": STEADY | {"name": "adamw-8bit"}}
+    train("alone", ["run.steps=2"], **sections)
+    on_ranks(2, lambda: [train("ranks", [f"run.steps={steps}"], resume=steps > 1, **sections) for steps in (1, 2)])
+    assert largest_difference("alone/final", "ranks/final") < 1e-4
+
+
+@pytest.mark.slow
+def test_an_overflow_in_float16_is_repeated_on_all_ranks():
+    sections = {
+        "model": {"name": model_folder(), "dtype": "float16", "device": "cpu"},
+        "algorithm": {"scaling": "none"},
+    }
+    sections |= {"rewards": [{"function": varied, "weight": 1000}], "run": {"steps": 1}}
+    expected = train("alone", **sections).metrics["grad_norm"]
+    on_ranks(2, lambda: [train(str(shard), memory={"shard": shard}, **sections) for shard in (False, True)])
+    for (line,) in map(metrics, ("False", "True")):
+        assert line["overflows"] > 0 and line["grad_norm"] == pytest.approx(expected, rel=0.01)
 
 
 def test_a_rank_holds_only_its_shard_and_gathers_once_to_sample():

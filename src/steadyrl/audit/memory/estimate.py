@@ -31,25 +31,38 @@ def estimate(recipe: Recipe, assumed: Assumptions) -> Parts:
     return {name: size for name, size in parts.items() if size}
 
 
+def _adapted_sides(shape: Shape) -> int:
+    """The inputs and outputs of all linear layers, which is what an adapter has for each unit of its rank."""
+    attention = 4 * shape.width + 2 * (shape.query_width + shape.kv_width)
+    mixer = 5 * shape.width + shape.mixer.conv_width + 2 * shape.mixer.width
+    return (
+        shape.attention_layers * attention
+        + shape.mixer.layers * mixer
+        + shape.mlp_layers * 3 * (shape.width + shape.mlp_width)
+    )
+
+
 class _Run:
     def __init__(self, recipe: Recipe, assumed: Assumptions) -> None:
         self._recipe, self._assumed, self._shape = recipe, assumed, assumed.shape
         model, weights, devices = recipe.model, assumed.weights, recipe.run.devices
         automatic = 4 if assumed.kind == "cpu" else 2
-        self._value_bytes = {"bfloat16": 2, "float32": 4, "float64": 8}.get(model.dtype, automatic)
+        self._value_bytes = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}.get(model.dtype, automatic)
         master_bytes = max(4, self._value_bytes)
         self._shards = devices if recipe.memory.shard else 1
         if model.uses_adapter:
-            sides = 5 * self._shape.width + 2 * (self._shape.width + self._shape.query_width + self._shape.kv_width)
-            trained = (model.lora.rank if model.lora else 16) * self._shape.layers * (sides + 3 * self._shape.mlp_width)
-            weight_bytes = weights.total * self._value_bytes + trained * master_bytes
+            trained = (model.lora.rank if model.lora else 16) * _adapted_sides(self._shape)
+            weight_bytes = weights.frozen_bytes(self._value_bytes, bool(model.quantization)) + trained * master_bytes
         else:
             trained = weights.total - (0 if model.vision and model.vision.train else weights.tower)
             weight_bytes = weights.total * master_bytes
         self._gradient_bytes = trained * master_bytes // self._shards
+        state_bytes = 2 * self._gradient_bytes
+        if recipe.optimizer.name == "adamw-8bit":  # the input embedding's state stays in 32 bits
+            state_bytes = 2 * trained + (0 if model.uses_adapter else 6 * self._shape.vocabulary * self._shape.width)
         self.held = {
             "weights": weight_bytes // self._shards,
-            "optimiser state": 2 * self._gradient_bytes,
+            "optimiser state": state_bytes,
             "KL reference": self._gradient_bytes if recipe.algorithm.kl_coef else 0,
         }
         self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total
@@ -60,7 +73,7 @@ class _Run:
 
     def learning(self) -> Parts:
         recipe, shape, assumed, weights = self._recipe, self._shape, self._assumed, self._assumed.weights
-        keeps, rows = not recipe.memory.gradient_checkpointing, recipe.memory.update_micro_batch
+        keeps, rows = not recipe.memory.recomputes_activations, recipe.memory.update_micro_batch
         if rows == "auto":
             rows = shape.tokens_per_pass(self._spare_bytes, self._value_bytes, keeps, assumed.kind) // self._row_tokens
         updates_per_epoch = max(1, (recipe.batch.updates_per_step or 1) // recipe.batch.epochs_per_step)
@@ -69,9 +82,11 @@ class _Run:
         rows = groups * self._group if rows >= self._group else math.ceil(self._group / math.ceil(self._group / rows))
         sampled = rows * recipe.sampling.max_new_tokens
         layer_bytes = shape.layer_bytes_per_token(self._value_bytes)
-        token_bytes = shape.layers * layer_bytes if keeps else 2 * layer_bytes + shape.layers * shape.width * 4
+        kept_inputs = 2 if recipe.memory.offload_activations and assumed.kind != "cpu" else shape.layers
+        token_bytes = shape.layers * layer_bytes if keeps else 2 * layer_bytes + kept_inputs * shape.width * 4
         # Each completion attends to a copy of its prompt's keys and values.
         copies = rows * assumed.prompt_tokens * shape.cache_bytes_per_token(self._value_bytes)
+        copies += rows * shape.mixer.state_bytes(self._value_bytes)
         parts = {
             "gradients": self._gradient_bytes,
             "activations": (groups * assumed.prompt_tokens + sampled) * token_bytes
@@ -79,7 +94,7 @@ class _Run:
             "logits": 2 * 4 * min(sampled * shape.vocabulary, LOGITS_PER_CHUNK[assumed.kind]),
         }
         if self._shards == 1:
-            return parts | {"bfloat16 copies": self._cast_bytes if keeps else 0}
+            return parts | {"16-bit copies": self._cast_bytes if keeps else 0}
         whole = weights.embeddings + weights.tower + 2 * weights.layers // shape.layers
         return parts | {"gathered layers": whole * (self._value_bytes + (0 if recipe.model.uses_adapter else 6))}
 
@@ -92,9 +107,13 @@ class _Run:
         kv_tokens = self._recipe.memory.kv_cache_tokens
         if kv_tokens == "auto":
             kv_tokens = shape.kv_cache_tokens(spare_bytes, self._value_bytes)
-        kv_tokens = max(self._row_tokens, min(kv_tokens, rows * self._row_tokens))
+        state_tokens = shape.state_tokens(self._value_bytes)
+        row_tokens = self._row_tokens + state_tokens + state_tokens // self._group
+        kv_tokens = max(row_tokens, min(kv_tokens, rows * row_tokens))
         prefilled = min(math.ceil(rows / self._group) * assumed.prompt_tokens, PREFILL_TOKENS_PER_PASS[assumed.kind])
         packed = whole_bytes if (assumed.kind, self._value_bytes) == ("cpu", 4) else 0
+        if packed and self._recipe.model.quantization:
+            packed = assumed.weights.embeddings * self._value_bytes
         return {
             "weights for sampling": gathered + packed,
             "cache": kv_tokens * shape.cache_bytes_per_token(self._value_bytes) + rows * shape.logits_bytes_per_row,

@@ -1,5 +1,6 @@
 """The estimate as one of `check`'s figures, and a warning with what would fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any
 from steadyrl.audit.explain import MEMORY, Explanation, Worked
 from steadyrl.audit.frameworks.own import recipe_of
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure
+from steadyrl.audit.memory.cards import Card
 from steadyrl.audit.memory.estimate import Assumptions, estimate
 from steadyrl.audit.memory.model_config import find_config, read_config
+from steadyrl.core.conflicts import conflicts
 from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Lora, Recipe
-from steadyrl.core.shape import Shape, Weights, text_part
+from steadyrl.core.shape import Shape, Weights, overflows_float16, text_part
 
 ASSUMED_GPU_GB = 80
 ASSUMED_PROMPT_TOKENS = 512
@@ -29,12 +32,21 @@ USABLE_SHARE = 0.9  # of a device, for advice to count as fitting
 class Hardware:
     device_memory_gb: float | None = None
     model_config: Path | None = None
+    card: Card | None = None
 
 
 def with_memory(worked: Worked, given: Hardware) -> Explanation:
     explanation, sheet = worked.explanation, worked.sheet
     if not explanation.ok or (recipe := recipe_of(sheet)) is None or recipe.run.trainer == "trl":
         return explanation
+    lacks_bfloat16 = given.card is not None and not given.card.has_bfloat16
+    if given.card and lacks_bfloat16 and recipe.model.dtype == "bfloat16":
+        message, place = (
+            f"model.dtype is bfloat16, which a {given.card.name} does not have.",
+            sheet.input("model.dtype").origin,
+        )
+        refusal = Finding("conflict", "error", message, "Set it to auto or float16.", place.file, place.line)
+        return replace(explanation, findings=(refusal, *explanation.findings))
     recipe = recipe.changed(
         run={"devices": sheet.value(DEVICES) or recipe.run.devices},
         batch={"prompts_per_step": min(recipe.batch.prompts_per_step, sheet.value(ROWS) or 10**9)},
@@ -47,6 +59,10 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         if given.model_config:
             raise
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, str(error), ())))
+    if lacks_bfloat16 and recipe.model.dtype == "auto" and overflows_float16(str(config.get("model_type"))):
+        recipe = recipe.changed(model={"dtype": "float32"})
+    if config.get("quantization_config"):
+        recipe = recipe.changed(model={"quantization": "nf4"})
     kind, device_bytes, device = _device(recipe, given)
     prompt_tokens, source = _prompt_tokens(recipe, worked, config)
     assumed = Assumptions(Shape.read(text_part(config).get), Weights.count(config), kind, device_bytes, prompt_tokens)
@@ -59,7 +75,9 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
     if gb * 1e9 > device_bytes:
         message = f"Each device needs about {gb:g} GB, which does not fit {device}."
         place = sheet.input("model.name").origin
-        warning = Finding("memory", "warning", message, _advice(recipe, assumed), place.file, place.line)
+        warning = Finding(
+            "memory", "warning", message, _advice(recipe, assumed, given.card is None), place.file, place.line
+        )
         findings.insert(0, warning)
     return replace(explanation, figures=(*explanation.figures, figure), findings=tuple(findings))
 
@@ -67,10 +85,18 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
 def _device(recipe: Recipe, given: Hardware) -> tuple[str, int, str]:
     """Under `auto`, a recipe that looks made for a GPU is judged for one, wherever it is checked."""
     # MPS uses the host's memory, and float32.
-    signs = (given.device_memory_gb, recipe.model.dtype == "bfloat16", recipe.vllm, Path("/dev/nvidiactl").exists())
+    signs = (
+        given.device_memory_gb,
+        given.card,
+        recipe.model.dtype in ("bfloat16", "float16"),
+        recipe.vllm,
+        Path("/dev/nvidiactl").exists(),
+    )
     on_cpu = recipe.model.device in ("cpu", "mps") or (recipe.model.device == "auto" and not any(signs))
     kind, noun = ("cpu", "CPU process") if on_cpu else ("accelerator", "GPU")
-    if given.device_memory_gb:
+    if given.card and not on_cpu:
+        noun, gb, source = given.card.name, given.device_memory_gb or given.card.memory_gb, ""
+    elif given.device_memory_gb:
         gb, source = given.device_memory_gb, ""
     elif on_cpu:
         gb, source = memory_bytes() / 1e9 / recipe.run.devices, " (here)"
@@ -93,37 +119,63 @@ def _prompt_tokens(recipe: Recipe, worked: Worked, config: dict[str, Any]) -> tu
     return tokens, "from the data's longest" if characters else "assumed; set data.max_prompt_tokens"
 
 
-def _advice(recipe: Recipe, assumed: Assumptions) -> str:
-    """The fewest changes that leave learning as it is, and the fewest with an adapter if that takes fewer devices."""
-    same = _first_that_fits(recipe, assumed)
-    ways = [f"Set {same[0]}, for about {same[1]:.3g} GB and the same result."] if same else []
-    if not recipe.model.uses_adapter and (same is None or "run.devices" in same[0]):
-        adapted = _first_that_fits(recipe.changed(model={"lora": Lora()}), assumed)
-        if adapted:
-            keys = f"model.lora=true {adapted[0]}".strip()
-            ways.append(f"{'Or t' if ways else 'T'}rain an adapter, in about {adapted[1]:.3g} GB: {keys}.")
-    return " ".join(ways) or "Lower sampling.max_new_tokens or data.max_prompt_tokens, or sample through vllm."
+def _advice(recipe: Recipe, assumed: Assumptions, may_add_devices: bool) -> str:
+    """The fewest changes that leave learning as it is. If those take more devices, also the ways that take fewer."""
+    same = _first_that_fits(recipe, assumed, may_add_devices)
+    ways = [f"Set {same.keys}, for about {same.gb:.3g} GB and the same result."] if same else []
+    fewest_devices = same.devices if same else math.inf
+    for how, keys, changed in _smaller_runs(recipe):
+        found = _first_that_fits(changed, assumed, may_add_devices)
+        if found and found.devices < fewest_devices:
+            ways.append(
+                f"{f'Or {how}' if ways else how.capitalize()}, in about {found.gb:.3g} GB: {f'{keys} {found.keys}'.strip()}."
+            )
+            fewest_devices = found.devices
+    return (
+        " ".join(ways)
+        or "Lower sampling.max_new_tokens or data.max_prompt_tokens, or take a smaller model or more devices."
+    )
 
 
-def _first_that_fits(recipe: Recipe, assumed: Assumptions) -> tuple[str, float] | None:
-    for memory, devices in _savings(recipe, assumed):
-        size = sum(estimate(recipe.changed(memory=memory, run={"devices": devices}), assumed).values())
-        if size <= USABLE_SHARE * assumed.device_bytes:
+def _smaller_runs(recipe: Recipe) -> Iterator[tuple[str, str, Recipe]]:
+    """Those that change what is learned, the mildest first."""
+    keys = ""
+    if not recipe.model.uses_adapter:
+        yield "use 8-bit Adam", "optimizer.name=adamw-8bit", recipe.changed(optimizer={"name": "adamw-8bit"})
+        keys, recipe = "model.lora=true", recipe.changed(model={"lora": Lora()})
+        yield "train an adapter", keys, recipe
+    keys = f"{keys} model.quantization=nf4".strip()
+    yield "train an adapter on a 4-bit base", keys, recipe.changed(model={"quantization": "nf4"})
+
+
+@dataclass(frozen=True)
+class _Fit:
+    keys: str
+    gb: float
+    devices: int
+
+
+def _first_that_fits(recipe: Recipe, assumed: Assumptions, may_add_devices: bool) -> _Fit | None:
+    for memory, devices in _savings(recipe, assumed, may_add_devices):
+        changed = recipe.changed(memory=memory, run={"devices": devices})
+        size = sum(estimate(changed, assumed).values())
+        if size <= USABLE_SHARE * assumed.device_bytes and not conflicts(changed):
             keys = [
                 f"memory.{key}={str(new).lower()}" for key, new in memory.items() if new != getattr(recipe.memory, key)
             ]
-            return " ".join(keys + [f"run.devices={devices}"] * (devices != recipe.run.devices)), size / 1e9
+            keys += [f"run.devices={devices}"] * (devices != recipe.run.devices)
+            return _Fit(" ".join(keys), size / 1e9, devices)
     return None
 
 
-def _savings(recipe: Recipe, assumed: Assumptions) -> Iterator[tuple[dict[str, Any], int]]:
-    """Cheapest first. More processes on one host share its memory, so only GPUs are added."""
+def _savings(recipe: Recipe, assumed: Assumptions, may_add_devices: bool) -> Iterator[tuple[dict[str, Any], int]]:
+    """Cheapest first. More processes on one host share its memory, so only GPUs are added or offloaded from."""
     automatic = {"update_micro_batch": "auto", "sampling_batch": "auto", "kv_cache_tokens": "auto"}
-    devices = recipe.run.devices
-    sharded = [count for count in (devices, *TRIED_DEVICES) if count >= max(2, devices)]
-    for count, shard in [
-        (devices, {}),
-        *((n, {"shard": True}) for n in sharded if assumed.kind != "cpu" or n == devices),
-    ]:
-        for memory in ({}, automatic, automatic | {"gradient_checkpointing": True}):
-            yield memory | shard, count
+    on_gpu, devices = assumed.kind != "cpu", recipe.run.devices
+    settings: list[dict[str, Any]] = [{}, automatic, automatic | {"gradient_checkpointing": True}]
+    settings += [automatic | {"offload_activations": True}] * on_gpu
+    counts = [devices, *(count for count in TRIED_DEVICES if count > devices and on_gpu and may_add_devices)]
+    layouts = [(devices, False)] if conflicts(recipe) else [(devices, recipe.memory.shard)]
+    for count, shard in [*layouts, *((count, True) for count in counts if count > 1)]:
+        for memory in settings:
+            yield memory | {"shard": shard}, count

@@ -106,8 +106,10 @@ class DistributedUpdater:
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
         return self.logprobs(samples, of_reference=True)
 
-    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
-        shares = [(share, _of(share, old), _of(share, reference)) for share in self._shares(samples)]
+    def backward(
+        self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None, scale: float
+    ) -> Backward:
+        shares = [(share, _of(share, old), _of(share, reference), scale) for share in self._shares(samples)]
         parts = self._rpc.each(Worker.backward, shares, self._pass_kind)
         return Backward(LossSums.total(part.sums for part in parts), _merged([part.logprobs for part in parts]))
 

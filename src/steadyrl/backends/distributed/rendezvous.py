@@ -19,7 +19,7 @@ from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.core.launcher import Launched, launched
 from steadyrl.core.recipe import Model
 from steadyrl.model.cpu.host import respect_core_limit
-from steadyrl.model.loading import choose_device
+from steadyrl.model.precision import choose_device
 
 FOLLOWER_COMMAND = [sys.executable, "-P", "-m", "steadyrl.backends.distributed.follower"]
 EXIT_SECONDS = 10.0

@@ -18,7 +18,7 @@ from steadyrl.learning.micro_batches import Logprobs, ScoredPass, T
 from steadyrl.learning.samples import Sample, make_samples
 from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.attention_backend import packed_groups
-from steadyrl.model.loading import checkpoint_layers
+from steadyrl.model.checkpointing import checkpoint_layers
 from steadyrl.model.memory import BatchLimit, out_of_memory_as
 from steadyrl.model.parts import tower_weights
 from steadyrl.model.policy import Policy
@@ -51,8 +51,7 @@ class ShardedPolicy:
         self.whole = loaded.on(twin.to(group.device), twin_adapter)
         sampling_bytes = 0 if recipe.vllm else sum(w.numel() for w in model.parameters()) * dtype.itemsize
 
-        if recipe.memory.gradient_checkpointing:
-            checkpoint_layers(model)
+        checkpoint_layers(model, recipe.memory)
         # Or a first layer with frozen inputs would finish its backward pass at another time than one after images.
         model.get_input_embeddings().register_forward_hook(_with_gradient)
         stacks = [part for part in loaded.network.layers.modules() if isinstance(part, nn.ModuleList)]
@@ -155,13 +154,15 @@ class ShardedUpdater(LocalUpdater):
                 (0 * scores.logprobs.sum()).backward()
 
     def _one_pass(self, samples: Sequence[Sample], with_entropy: bool) -> ScoredPass:
-        ordered: list[Sample] = []
+        done: list[ScoredPass] = []
 
         def work() -> tuple[Tensor, Tensor]:
             ((part, scores),) = LocalUpdater._scored(self, samples, len(samples), with_entropy)
-            ordered.extend(part)
+            done.append((part, scores))
             # Ranks must add up the same gradients, so the tower gets one from a pass without images too.
             tower = tower_weights(self._policy.network.model) if self._trains_tower else ()
             return scores.logprobs + 0 * sum(w.flatten()[0] for w in tower if w.requires_grad), scores.entropy
 
-        return ordered, TokenScores(*self._root(work))
+        logprobs, entropy = self._root(work)
+        ((part, scores),) = done
+        return part, TokenScores(logprobs, entropy, scores.rerouted)

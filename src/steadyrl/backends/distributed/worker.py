@@ -24,7 +24,7 @@ from steadyrl.learning.micro_batches import Backward, Logprobs
 from steadyrl.learning.samples import Sample
 from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.info import read_model_info
-from steadyrl.model.loading import choose_dtype
+from steadyrl.model.precision import choose_dtype, dtype_name
 
 PASSES_PER_CALL = 8  # more would keep a new request waiting, and fewer would have the ranks wait for each other
 
@@ -51,8 +51,9 @@ class Worker:
         recipe, notify = config.recipe, self.findings.append
         info = read_model_info(recipe.model, config.shows_images, {TOKENIZER_OBJECT: config.tokenizer})
         if recipe.memory.shard:
-            dtype = str(choose_dtype(recipe.model, self._group.device)).removeprefix("torch.")
-            on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory={"gradient_checkpointing": False})
+            dtype = dtype_name(choose_dtype(recipe, self._group.device, info.config))
+            unwrapped = {"gradient_checkpointing": False, "offload_activations": False}
+            on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory=unwrapped)
             self.shards = ShardedPolicy(load_policy(on_host, info, notify), recipe, self._group)
             self.policy, sampled = self.shards.policy, self.shards.whole
             self.updater: LocalUpdater = ShardedUpdater(self.shards, self._group, recipe, notify)
@@ -84,9 +85,11 @@ class Worker:
         self.release()
         return _portable(self.updater.reference_logprobs(samples) if of_reference else self.updater.logprobs(samples))
 
-    def backward(self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None) -> Backward:
+    def backward(
+        self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None, scale: float
+    ) -> Backward:
         self.release()
-        backward = self.updater.backward(samples, old, reference)
+        backward = self.updater.backward(samples, old, reference, scale)
         return replace(backward, logprobs=_portable(backward.logprobs))
 
     def share_of_norm(self) -> float:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from steadyrl.core.algorithm import TRL_LOSS_TYPES
+from steadyrl.core.conflicts import conflicts
 from steadyrl.core.errors import InputError
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
@@ -43,6 +44,7 @@ def refuse_inexpressible(recipe: Recipe) -> None:
         (recipe.batch.group_size < 2, "batch.group_size: 1", "it needs 2 generations or more"),
     ]
     problems = [f"TRL cannot express {what}: {why}." for broken, what, why in rules if broken]
+    problems += [message for _, message, _ in conflicts(recipe.changed(run={"trainer": "trl"}))]
     if problems:
         raise InputError("\n".join([*problems, "Change that, or train without TRL."]))
 

@@ -22,7 +22,6 @@ _REFUSED = {
     **dict.fromkeys(("optim_args", "optim_target_modules"), _LACKING),
     **dict.fromkeys(("fsdp", "deepspeed"), "run.devices and memory.shard spread a run over devices"),
     "repetition_penalty": "the loss would not see the distribution that was sampled",
-    "fp16": "float16 is not supported; use bf16",
     "vllm_structured_outputs_regex": "sampling.constraint constrains replies",
     "max_tool_calling_iterations": "env.max_turns limits an episode",
     "load_best_model_at_end": "the run folder's `best` links to that checkpoint",
@@ -99,13 +98,15 @@ def _learning(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any]]:
     algorithm = recipe.algorithm.model_dump(include={"importance_sampling", "kl_estimator"})
     algorithm |= {"soft_tau_positive": config.sapo_temperature_pos, "soft_tau_negative": config.sapo_temperature_neg}
     algorithm["entropy_coef"] = config.entropy_coef if "entropy_coef" in own.named else recipe.algorithm.entropy_coef
-    model = {"trust_remote_code": config.trust_remote_code or recipe.model.trust_remote_code}
+    model: dict[str, Any] = {"trust_remote_code": config.trust_remote_code or recipe.model.trust_remote_code}
     model |= {key: value for key, value in (config.model_init_kwargs or {}).items() if key in _HUB_KEYS}
-    optimizer: dict[str, Any] = {}
+    if config.fp16:
+        model["dtype"] = "float16"
+    optimizer: dict[str, Any] = {"name": "adamw-8bit"} if _name(config.optim).endswith("8bit") else {}
     if own.decides_schedule:
         schedule, extra = _name(config.lr_scheduler_type), config.lr_scheduler_kwargs or {}
         warmup = 0 if schedule == "constant" else config.warmup_steps  # below 1, it is a share of the run
-        optimizer = {
+        optimizer |= {
             "schedule": _SCHEDULES[schedule],
             "warmup_steps": math.ceil(warmup / updates_per_step(config)) if warmup >= 1 else 0,
             "warmup_share": warmup if warmup < 1 else 0.0,
@@ -143,7 +144,8 @@ def _differences(config: Any) -> list[Finding]:
     by_epoch = [name for name in ("eval_strategy", "save_strategy") if _name(getattr(config, name)) == "epoch"]
     rules = [
         (config.use_vllm, "use_vllm is ignored: steadyrl's own engine samples. To use a server, set vllm."),
-        ("bit" in _name(config.optim), f"optim is {_name(config.optim)}, but AdamW's state is kept in float32 here."),
+        ("4bit" in _name(config.optim), f"optim is {_name(config.optim)}, but AdamW's state is kept in float32 here."),
+        ("paged" in _name(config.optim), f"optim is {_name(config.optim)}, but its state is never paged to the host."),
         (config.loss_type == "bnpo", "bnpo depends on the micro-batch size, so the loss is averaged as under dapo."),
         (unknown_trackers, f"report_to has {excerpt(unknown_trackers)}, which steadyrl does not write to."),
         (by_epoch, f"{' and '.join(by_epoch)}: epoch is ignored. Set eval.every and run.save_every, in steps."),

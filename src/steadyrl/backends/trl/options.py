@@ -35,10 +35,10 @@ def require_trl() -> None:
 
 def surroundings(recipe: Recipe) -> dict[str, Any]:
     """The device and precision are the recipe's, and the run folder has the logs."""
-    from steadyrl.model.loading import choose_device, choose_dtype
+    from steadyrl.model.precision import choose_device, choose_dtype
 
     device = choose_device(recipe.model)
-    is_bfloat16 = str(choose_dtype(recipe.model, device)) == "torch.bfloat16"
+    is_bfloat16 = str(choose_dtype(recipe, device)) == "torch.bfloat16"
     return {"use_cpu": device.type == "cpu", "bf16": is_bfloat16, "report_to": "none"}
 
 

@@ -1,0 +1,28 @@
+"""What float16, 4-bit weights, 8-bit Adam and routing replay cannot be combined with."""
+
+from steadyrl.core.recipe import Recipe
+
+
+def conflicts(recipe: Recipe, is_saved_quantized: bool = False) -> list[tuple[str, str, str]]:
+    """Each is a key, what is wrong, and the fix."""
+    model, memory = recipe.model, recipe.memory
+    used = {
+        "model.quantization": (model.quantization or is_saved_quantized, "The model is quantised"),
+        "optimizer.name": (recipe.optimizer.name == "adamw-8bit", "optimizer.name is adamw-8bit"),
+        "model.dtype": (model.dtype == "float16", "model.dtype is float16"),
+        "algorithm.routing_replay": (recipe.algorithm.routing_replay, "algorithm.routing_replay is true"),
+    }
+    quantization, eight_bit, _, replay = used
+    on_trl, is_float64 = recipe.run.trainer == "trl", model.dtype == "float64"
+    rules = [
+        (quantization, not model.uses_adapter, "such weights cannot be trained", "Set model.lora or model.adapter."),
+        (quantization, recipe.vllm, "vLLM would sample from other weights", "Remove one of the two."),
+        (quantization, memory.shard, "memory.shard cannot split such weights", "Turn memory.shard off."),
+        (quantization, is_float64, "bitsandbytes has no float64", "Set model.dtype: auto."),
+        (eight_bit, memory.shard, "memory.shard cannot split its state", "Turn memory.shard off, or use adamw."),
+        (eight_bit, is_float64, "bitsandbytes has no float64", "Set model.dtype: auto."),
+        (replay, recipe.vllm, "only the local engine records its routing", "Remove one of the two."),
+        (replay, not memory.share_prefix, "only the fast path records routing", "Set memory.share_prefix: true."),
+        *((key, on_trl, "only steadyrl's own trainer has that", "Train without TRL, or change it.") for key in used),
+    ]
+    return [(key, f"{used[key][1]}, but {why}.", fix) for key, applies, why, fix in rules if applies and used[key][0]]
