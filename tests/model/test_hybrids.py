@@ -13,6 +13,7 @@ from steadyrl.core import shape
 from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.inference.cuda_graphs import CudaGraphs
 from steadyrl.model import info, packed_recurrence
+from steadyrl.model.cpu import recurrent_kernels
 from steadyrl.model.recurrent import Mixer
 from tests.model.test_attention_backends import TOLERANCE, weighted_sum
 from tests.support import reference
@@ -58,6 +59,16 @@ def test_an_adapter_learns_as_with_peft_from_uneven_groups_with_a_shared_prefix(
     ).eval()
     for per_pass in (1, 2, 9):
         assert_as_stock(policy, stock, uneven_turns(), per_pass)
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
+def test_the_models_own_kernels_which_a_gpu_runs_give_the_same(family, monkeypatch):
+    monkeypatch.setattr(recurrent_kernels, "_KERNELS", {})
+    policy, stock = load(family, device="cpu"), stock_model(model_folder(family), torch.float32)
+    for per_pass in (1, 9):
+        assert_as_stock(policy, stock, uneven_turns(), per_pass)
+    for turn in generate(local_engine(policy, [1]), group(random_prompt(random.Random(0), 6), 5, max_new_tokens=9)):
+        assert reference.logprobs(stock, turn).tolist() == pytest.approx(turn.logprobs, abs=TOLERANCE)
 
 
 def test_a_prompt_enters_a_mixer_once_and_padding_stays_small():

@@ -29,7 +29,7 @@ def fill(draft: Draft) -> None:
 def _model_and_data(draft: Draft) -> None:
     draft.copy({"policy.model_name": "model.name", "data.train.data_path": "data.train"}, draft.path)
     draft.copy({"data.validation.data_path": "data.eval"}, draft.path)
-    draft.choose("policy.precision", {name: {"model.dtype": name} for name in ("bfloat16", "float32")})
+    draft.choose("policy.precision", {name: {"model.dtype": name} for name in ("bfloat16", "float16", "float32")})
     draft.copy({"data.train.input_key": "data.prompt_column", "data.train.output_key": "data.answer_column"})
     draft.copy({"data.shuffle": "data.shuffle", "policy.tokenizer.chat_template_kwargs": "data.chat_template_args"})
     if (prompt := draft.text_of_file("data.default.prompt_file")) is not None:

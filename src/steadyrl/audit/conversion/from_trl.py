@@ -38,6 +38,13 @@ def _model_and_data(draft: Draft) -> None:
     draft.copy({"model_revision": "model.revision", "trust_remote_code": "model.trust_remote_code"})
     if draft.flag("bf16"):
         draft.put({"model.dtype": "bfloat16"})
+    elif draft.flag("fp16"):
+        draft.put({"model.dtype": "float16"})
+    if draft.flag("use_peft") and draft.flag("load_in_4bit"):
+        draft.put({"model.quantization": "nf4"})
+    if draft.sheet.value("optim") in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"):
+        draft.take("optim")
+        draft.put({"optimizer.name": "adamw-8bit"})
     if draft.flag("use_peft"):
         draft.copy({"lora_r": "model.lora.rank", "lora_alpha": "model.lora.alpha"}, draft.number)
         draft.copy({"lora_target_modules": "model.lora.targets"})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 MIN_WEIGHT_VALUES = 2**16  # below this the call costs more than the product
+MAX_TEMPORARY_VALUES = 2**22  # a larger weight's gradient is added to in place, by torch's own product
 PACKED_FOR_ROWS = 16  # oneDNN lays a weight out for some number of rows, and the result serves any
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # called in this order, on one input
 
@@ -22,7 +23,7 @@ def available() -> bool:
 
 @contextmanager
 def for_learning(model: PreTrainedModel, compute_dtype: torch.dtype) -> Iterator[None]:
-    """Gradients are added to in place, with no temporary of a weight's size."""
+    """Gradients are added to in place, with no temporary of a large weight's size."""
     layers, embedding = linear_layers(model, compute_dtype), model.get_input_embeddings()
     with unpacked(model, compute_dtype), ExitStack() as undone:
         if layers and torch.is_grad_enabled() and type(embedding) is nn.Embedding and not embedding.sparse:
@@ -104,11 +105,18 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (of_inputs, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
-        if of_weight and ctx.parameter.grad is None:  # only now, in the room that later layers' activations have left
-            ctx.parameter.grad = rows.T @ inputs.reshape(len(rows), -1)
-        elif of_weight:
-            ctx.parameter.grad.addmm_(rows.T, inputs.reshape(len(rows), -1))
+        if of_weight:
+            _add_to_gradient(ctx.parameter, rows.T, inputs.reshape(len(rows), -1))
         return product(gradient, weight.T) if of_inputs else None, None, rows.sum(dim=0) if of_bias else None
+
+
+def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.grad is None:  # only now, in the room that later layers' activations have left
+        weight.grad = left @ right if weight.numel() > MAX_TEMPORARY_VALUES else product(left, right.T)
+    elif weight.numel() > MAX_TEMPORARY_VALUES:
+        weight.grad.addmm_(left, right)
+    else:
+        weight.grad.add_(product(left, right.T))
 
 
 class _Packed:
