@@ -98,7 +98,7 @@ def estimated_gb(trial: Trial) -> float:
         (recipe := Path(folder, "recipe.json")).write_text(
             json.dumps(sections(trial, str(data)) | {"rewards": "exact_match"})
         )
-        return steadyrl.check(recipe, framework="steadyrl").plan["memory_gb"]
+        return steadyrl.check(recipe, trial.overrides, framework="steadyrl").plan["memory_gb"]
 
 
 def _print_shares(results: Sequence[Result], rate: float) -> None:

@@ -226,7 +226,8 @@ def merge(model: PreTrainedModel, adapter: peft.PeftModel, dtype: torch.dtype) -
         part.weight = nn.Parameter(part.weight.clone())
     with _quietly():
         for layer in (part for part in model.modules() if isinstance(part, BaseTunerLayer)):
-            wide, merge_layer = torch.promote_types(dtype, torch.float32), type(layer).merge
+            wide = torch.promote_types(dtype, torch.float32)
+            merge_layer: Any = type(layer).merge
             if is_four_bit_layer(layer.get_base_layer()):  # peft would round the sum to 4 bits again
                 layer.base_layer, merge_layer = expanded(layer.base_layer, wide), peft.tuners.lora.Linear.merge
             for weight in layer.parameters():  # a copy, since a frozen weight may be the user's own

@@ -25,7 +25,7 @@ def _error(network: Network, mixer: Mixer) -> float:
     )
 
     def gradient(completion: Tensor) -> Tensor:
-        (found,) = torch.autograd.grad(completion, inputs, direction[:, _PROMPT_TOKENS:].to(completion.dtype))
+        found: Tensor = torch.autograd.grad(completion, inputs, direction[:, _PROMPT_TOKENS:].to(completion.dtype))[0]
         return found[0, :_PROMPT_TOKENS].float()
 
     inputs = inputs.clone().requires_grad_()

@@ -19,7 +19,7 @@ def require_bitsandbytes(cause: str) -> None:
 
 def is_quantized(spec: Model, config: PreTrainedConfig, is_loaded: bool) -> bool:
     """Whether the base will be in 4 bits, as the recipe asks or as it was saved. Refuses all other kinds."""
-    saved = getattr(config, "quantization_config", None)
+    saved: Any = getattr(config, "quantization_config", None)
     saved = saved.to_dict() if hasattr(saved, "to_dict") else saved
     if not saved:
         if spec.quantization and is_loaded:

@@ -30,7 +30,7 @@ def mixers_in(model: nn.Module) -> list[nn.Module]:
     def convolves(part: nn.Module) -> bool:
         return any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in part.children())
 
-    return [part for part in model.modules() if convolves(part) and _cache_argument(type(part))]
+    return [part for part in model.modules() if convolves(part) and _cache_argument(part.__class__.forward)]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Mixer:
         layer = _AssigningLayer(state)
         cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
         with cpu_kernels(self.module) if hidden.is_cpu else nullcontext():
-            output = self.stock_forward(hidden, **{_cache_argument(type(self.module)): cache})
+            output = self.stock_forward(hidden, **{_cache_argument(self.module.__class__.forward): cache})
         return output, layer.state
 
 
@@ -52,9 +52,9 @@ def stacked(states: Sequence[RecurrentState]) -> RecurrentState:
 
 
 @functools.cache
-def _cache_argument(kind: type[nn.Module]) -> str:
+def _cache_argument(forward: Callable[..., Any]) -> str:
     """Its name differs between families and between versions of transformers."""
-    arguments = inspect.signature(kind.forward).parameters
+    arguments = inspect.signature(forward).parameters
     return next((name for name in ("cache", "cache_params", "past_key_values") if name in arguments), "")
 
 

@@ -127,9 +127,8 @@ def _advice(recipe: Recipe, assumed: Assumptions, may_add_devices: bool) -> str:
     for how, keys, changed in _smaller_runs(recipe):
         found = _first_that_fits(changed, assumed, may_add_devices)
         if found and found.devices < fewest_devices:
-            ways.append(
-                f"{f'Or {how}' if ways else how.capitalize()}, in about {found.gb:.3g} GB: {f'{keys} {found.keys}'.strip()}."
-            )
+            start, overrides = f"Or {how}" if ways else how[0].upper() + how[1:], f"{keys} {found.keys}".strip()
+            ways.append(f"{start}, in about {found.gb:.3g} GB: {overrides}.")
             fewest_devices = found.devices
     return (
         " ".join(ways)

@@ -51,7 +51,6 @@ def convolution_step(
     return _activated(outputs if bias is None else outputs + bias[:, None], activation).to(hidden_states.dtype)
 
 
-@torch.autocast("cpu", enabled=False)
 def delta_rule_step(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, **_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -66,7 +65,6 @@ def delta_rule_step(
     return output.transpose(1, 2).to(query.dtype), initial_state
 
 
-@torch.autocast("cpu", enabled=False)
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None, **_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -78,7 +76,7 @@ def delta_rule(
     def chunked(tensor: Tensor) -> Tensor:
         """To [chunks, rows, heads, size, ...]. A token of zeros leaves the state as it is."""
         padded = pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, chunks * size - tokens))
-        return padded.unflatten(1, (chunks, size)).movedim((1, 3), (0, 2)).float()
+        return torch.unflatten(padded, 1, (chunks, size)).movedim((1, 3), (0, 2)).float()
 
     pairs = _unit_pairs(chunked(key), chunked(query), heads, heads_at=2)  # [..., 2, size, width]
     decays = chunked(g).cumsum(dim=-1)
@@ -122,6 +120,6 @@ def _activated(values: Tensor, activation: str | None) -> Tensor:
 _KERNELS = {
     "causal_conv1d_fn": convolution,
     "causal_conv1d_update": convolution_step,
-    "torch_chunk_gated_delta_rule": delta_rule,
-    "torch_recurrent_gated_delta_rule": delta_rule_step,
+    "torch_chunk_gated_delta_rule": torch.autocast("cpu", enabled=False)(delta_rule),  # both work in float32
+    "torch_recurrent_gated_delta_rule": torch.autocast("cpu", enabled=False)(delta_rule_step),
 }
