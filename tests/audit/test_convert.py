@@ -105,6 +105,15 @@ def test_a_trl_script_lends_its_rewards_only_if_importing_it_starts_nothing(guar
     assert "hf_abcdefgh" not in converted.text
 
 
+def test_the_settings_for_a_small_gpu_are_carried_over():
+    Path("qlora.yaml").write_text(
+        "model_name_or_path: owner/model\nfp16: true\nuse_peft: true\nload_in_4bit: true\noptim: paged_adamw_8bit"
+    )
+    recipe = steadyrl.convert("qlora.yaml", framework="trl").recipe
+    assert (recipe["model"]["dtype"], recipe["model"]["quantization"]) == ("float16", "nf4")
+    assert recipe["optimizer"]["name"] == "adamw-8bit"
+
+
 def test_a_nemo_prompt_file_becomes_a_template():
     Path("cot.txt").write_text("Solve {} in \\boxed{{}}.")
     Path("nemo.yaml").write_text(

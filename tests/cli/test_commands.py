@@ -38,8 +38,8 @@ def test_train_prints_the_plan_the_prompt_and_plain_progress(steadyrl, project):
 
 
 def test_the_plan_says_when_the_plain_path_is_taken(steadyrl, project):
-    code, out, _ = steadyrl("train", project, f"model.name={model_folder('lfm2')}", "run.steps=1")
-    assert code == 0 and "plain path: the model has conv layers" in out
+    code, out, _ = steadyrl("train", project, f"model.name={model_folder('mamba')}", "run.steps=1")
+    assert code == 0 and "plain path: the model's Mamba layers" in out
 
 
 def test_data_stays_text_on_the_terminal(steadyrl, project):

@@ -50,7 +50,7 @@ def make_chat(template, make_tokenizer=byte_tokenizer):
     tokenizer = make_tokenizer(template, ["<s>", *sorted(set(SPECIAL.findall(template)))], "</s>", bos_token="<s>")
     config = transformers.LlamaConfig(vocab_size=len(tokenizer))
     stop_ids = frozenset([tokenizer.eos_token_id])
-    return Chat(ModelInfo(config, tokenizer, stop_ids, None, None, None, frozenset(), (), None, {}), RECIPE.data)
+    return Chat(ModelInfo(config, tokenizer, stop_ids, None, None, False, None, frozenset(), (), None, {}), RECIPE.data)
 
 
 def own_ids(chat, messages):

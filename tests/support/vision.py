@@ -100,6 +100,8 @@ def vision_folder(family="idefics3", padding=3):
 
 def vision_recipe(family="idefics3", **sections):
     model = {"name": str(vision_folder(family)), "dtype": "float64", "device": DEVICE}
+    if family == "qwen3_5":  # which is loaded for text alone unless the data or the recipe speaks of images
+        model["vision"] = True
     return load_recipe(settings=[{"model": model, "data": "unused.jsonl", "rewards": ["regex"]}, sections])
 
 

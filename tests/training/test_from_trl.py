@@ -173,7 +173,7 @@ def test_our_trainer_takes_settings_that_the_bridge_refuses():
     assert (recipe.sampling.top_p, recipe.sampling.stop_strings, recipe.rewards[0].weight) == (0.9, ("ab",), 2)
     assert [line["lr"] for line in metrics("steadyrl")] == pytest.approx([5e-4, 1e-3, 1e-3, 5.5e-4])
     assert [one.step for one in result.evaluations] == [0, 2, 4] and recipe.run.shown_completions == 4
-    assert len(recorder.messages("trl-config-differs")) == 2
+    assert recipe.optimizer.name == "adamw-8bit" and len(recorder.messages("trl-config-differs")) == 1
 
 
 @pytest.mark.parametrize(
