@@ -140,7 +140,7 @@ def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> R
         if (path / "adapter_config.json").is_file():
             model["adapter"] = str(path)
         elif (path / "config.json").is_file():
-            model |= {"name": str(path), "adapter": None, "revision": None}
+            model |= {"name": str(path), "adapter": None, "revision": None, "quantization": None}  # as it is saved
         else:
             raise InputError(f"{path} holds no model or adapter. Give a checkpoint, or a run's final or best folder.")
     return recipe.model_copy(

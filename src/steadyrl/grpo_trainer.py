@@ -1,5 +1,6 @@
 """`steadyrl.train` behind the constructor of TRL's GRPOTrainer, so that a TRL script changes only its import."""
 
+import copy
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,8 @@ from typing import Any
 from steadyrl.api import evaluate, train
 from steadyrl.backends.trl.options import require_trl
 from steadyrl.core.errors import InputError
+from steadyrl.core.recipe import Model
+from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.training.callbacks import Callback
@@ -29,13 +32,19 @@ class GRPOTrainer:
         processing_class: Any = None,
         *,
         peft_config: Any = None,
+        quantization_config: Any = None,
         callbacks: Iterable[Callback] | None = None,
         **sections: Any,
     ) -> None:
         require_trl()
         from trl import GRPOConfig
 
-        self.args, self._model, self._adds_adapter = args or GRPOConfig(), model, peft_config is not None
+        self.args = copy.copy(args or GRPOConfig())
+        loading = self.args.model_init_kwargs = dict(self.args.model_init_kwargs or {})
+        quantization_config = loading.pop("quantization_config", None) or quantization_config
+        if quantization_config is not None and isinstance(model, str):
+            model = _load_model(model, quantization_config=quantization_config, **loading)
+        self._model, self._adds_adapter = model, peft_config is not None
         self.result: RunResult | None = None
         self.processing_class = processing_class
         train_dataset = list(train_dataset) if isinstance(train_dataset, Iterator) else train_dataset
@@ -69,7 +78,7 @@ class GRPOTrainer:
     def evaluate(self) -> Evaluation:
         """Scores the trained model on `eval_dataset`."""
         objects: Any = {key: self._recipe[key] for key in ("data", "rewards")}
-        model = {"name": self.model, "lora": None, "adapter": None, "export": "merged"}
+        model = {"name": self.model, "lora": None, "adapter": None, "export": "merged", "quantization": None}
         return evaluate(self._final().parent, model=model, tokenizer=self.processing_class, **objects)
 
     @property
@@ -113,13 +122,33 @@ class GRPOTrainer:
                 weight.data = trained[name].data.to(weight.device, copy=True)
 
 
-def _load(folder: Path) -> Any:
+def _load(final: Path) -> Any:
+    """An adapter gets its base as that was trained."""
     import peft
+
+    if not (final / "adapter_config.json").exists():
+        return _load_model(final)
+    spec = load_recipe(final.parent / "recipe.yaml").model
+    return peft.PeftModel.from_pretrained(_load_model(spec.name, **_loading_arguments(spec)), final)
+
+
+def _loading_arguments(spec: Model) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    from steadyrl.model.info import hub_arguments
+
+    arguments = hub_arguments(spec)
+    if spec.quantization:
+        arguments["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=spec.quantization)
+    return arguments
+
+
+def _load_model(name: str | Path, **arguments: Any) -> Any:
     from transformers import AutoConfig
 
+    from steadyrl.model.info import loading
     from steadyrl.model.parts import auto_class
 
-    if not (folder / "adapter_config.json").exists():
-        return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
-    base = str(peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path)
-    return peft.PeftModel.from_pretrained(auto_class(AutoConfig.from_pretrained(base)).from_pretrained(base), folder)
+    of_hub = {key: arguments[key] for key in ("revision", "trust_remote_code") if key in arguments}
+    with loading(f"the model {name}"):
+        return auto_class(AutoConfig.from_pretrained(name, **of_hub)).from_pretrained(name, **arguments)

@@ -148,6 +148,23 @@ def test_the_qlora_example_fits_a_t4_and_a_larger_run_is_told_what_would():
     assert "model.lora=true model.quantization=nf4" in warning.fix and "run.devices" not in warning.fix
 
 
+def test_a_saved_adapter_counts_at_its_own_size():
+    Path("sft").mkdir()
+    Path("sft/adapter_config.json").write_text(json.dumps({"r": 256, "modules_to_save": ["lm_head"]}))
+    saved = parts(checked(f"model.adapter={Path('sft').resolve()}", "memory.shard=false"))
+    new = parts(checked("model.lora.rank=256", "memory.shard=false"))
+    assert saved["optimiser state"] - new["optimiser state"] == pytest.approx(8 * 152064 * 3584 / 1e9, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"), [({"quant_method": "fp8"}, "fp8"), ({"load_in_4bit": True}, "cannot be trained")]
+)
+def test_a_checkpoint_that_train_would_refuse_is_an_error(saved, cause):
+    Path("config.json").write_text(json.dumps(SEVEN_B | {"quantization_config": saved}))
+    result = steadyrl.check(EXAMPLES / "dapo-7b.yaml", model_config="config.json")
+    assert not result.ok and cause in result.findings[0].message
+
+
 def test_a_card_is_known_by_its_usual_names_and_its_types():
     assert checked(card="a100 80GB").plan["memory_gb"] == checked(device_memory=80).plan["memory_gb"]
     (refusal,) = (finding for finding in checked(card="t4").findings if finding.severity == "error")

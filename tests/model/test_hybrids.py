@@ -9,6 +9,8 @@ import peft
 import pytest
 import torch
 
+import steadyrl
+from steadyrl.backends import probe
 from steadyrl.core import shape
 from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.inference.cuda_graphs import CudaGraphs
@@ -18,7 +20,15 @@ from steadyrl.model.recurrent import Mixer
 from tests.model.test_attention_backends import TOLERANCE, weighted_sum
 from tests.support import reference
 from tests.support.engines import count_tokens, generate, group, local_engine
-from tests.support.tiny import HYBRID_FAMILIES, make_policy, make_recipe, model_folder, random_prompt, stock_model
+from tests.support.tiny import (
+    HYBRID_FAMILIES,
+    make_policy,
+    make_recipe,
+    model_folder,
+    random_prompt,
+    stock_model,
+    train,
+)
 
 ONE_OF_EACH_KIND = ["qwen3_5_text", "granitemoehybrid", "lfm2"]
 
@@ -92,6 +102,34 @@ def test_a_state_that_is_not_handed_over_is_noticed_at_the_start(monkeypatch):
     findings = []
     assert not load("lfm2", findings.append).shares_prefix
     assert "logits differ" in findings[0].message
+
+
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_float32_tells_rounding_from_a_fault_in_a_16_bit_model(quantization, monkeypatch):
+    monkeypatch.setitem(probe._TOLERANCES, torch.bfloat16, 1e-6)  # as if a near tie between experts had flipped
+    model = {"dtype": "bfloat16", "lora": {"rank": 2}, "quantization": quantization}
+    policy = make_policy(make_recipe("qwen3_5_moe_text", model=model))
+    assert policy.shares_prefix and policy.network.model.lm_head.weight.dtype == torch.bfloat16
+    monkeypatch.setattr(packed_recurrence, "stacked", lambda states: ())
+    assert not make_policy(make_recipe("qwen3_5_moe_text", model=model)).shares_prefix
+
+
+@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+def test_the_default_adapter_trains_and_exports(family):
+    model = {"name": model_folder(family), "lora": {"rank": 2}}
+    if family == "zamba2":
+        with pytest.raises(steadyrl.InputError, match="share their weights"):
+            train(model=model)
+        model["export"] = "adapter"
+    assert train(overrides=["run.steps=1"], model=model).metrics["grad_norm"] > 0
+
+
+def test_a_convolution_is_trained_whole_or_not_at_all():
+    with pytest.raises(steadyrl.InputError, match="would never be trained"):
+        load("lfm2", lora={"targets": ["conv.conv"], "rank": 32})
+    policy = load("qwen3_5_text", lora={"targets": ["q_proj"], "options": {"modules_to_save": ["conv1d"]}})
+    weighted_sum(policy, uneven_turns(), 9)
+    assert policy.shares_prefix and policy.network.mixers[0].conv1d.weight.grad.any()
 
 
 def test_a_scan_that_ignores_its_state_takes_the_plain_path_even_if_its_family_is_unknown(monkeypatch):

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
 
 import steadyrl
 from steadyrl.core import shape
 from steadyrl.model.merged_sequence import merge_turns
-from steadyrl.model.routing import routers_in
+from steadyrl.model.routing import Routers, Routing, routers_in
 from tests.inference.test_scheduling import STOP_IDS, play
 from tests.model.test_attention_backends import TOLERANCE, weighted_sum
 from tests.released.record import Counting
@@ -74,6 +75,23 @@ def test_the_learner_uses_the_samplers_experts_and_the_router_still_learns(famil
         assert (weighted_sum(policy, turns, per_pass) - torch.cat(expected)).abs().max() < TOLERANCE
         assert reference.distance(reference.gradient(policy.network.model), reference.gradient(stock)) < TOLERANCE
     assert all(router.weight.grad.any() for router in routers_in(policy.network.model))
+
+
+def test_an_expert_keeps_its_weight_if_the_learner_would_not_choose_its_group():
+    sizes = {"hidden_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 1}
+    router = DeepseekV2TopkRouter(DeepseekV2Config(**sizes, topk_method="group_limited_greedy"))
+    torch.nn.init.normal_(router.weight, std=0.2)
+    ids = torch.arange(8).view(4, 2)
+    logits, weights, _ = Routing(Routers({router: 0}, 8), ids[:, None]).run(router, router.forward, torch.randn(4, 32))
+    assert torch.equal(weights, logits.softmax(-1).gather(1, ids))
+
+
+def test_a_router_that_an_adapter_trains_whole_is_replayed():
+    lora = {"targets": ["q_proj"], "options": {"modules_to_save": ["mlp.gate"]}}
+    model = {"name": model_folder("qwen3_5_moe_text"), "lora": lora}
+    assert (
+        train(overrides=["run.steps=1"], model=model, algorithm={"routing_replay": True}).metrics["rerouted_share"] == 0
+    )
 
 
 def stock_choices(stock, ids):

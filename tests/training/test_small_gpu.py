@@ -22,6 +22,7 @@ from tests.support.runs import largest_difference, metrics
 from tests.support.samples import passes
 from tests.support.tiny import (
     DEVICE,
+    ROWS,
     Recorder,
     make_policy,
     make_recipe,
@@ -30,7 +31,9 @@ from tests.support.tiny import (
     random_groups,
     stock_model,
     train,
+    varied,
 )
+from tests.training.test_from_trl import config
 
 # bitsandbytes repacks only layers of these widths for its kernel without a backward pass.
 wide = functools.partial(model_folder, hidden_size=64, intermediate_size=128, head_dim=32)
@@ -38,10 +41,10 @@ LORA = {"rank": 4, "options": {"init_lora_weights": False}}
 TURNS = [turn for siblings in random_groups(seed=1) for turn in siblings]
 
 
-def in_four_bits(folder, **settings):
+def in_four_bits(folder, dtype="float32", **settings):
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32} | settings
-    config = BitsAndBytesConfig(load_in_4bit=True, **settings)
-    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu", dtype="float32")
+    packing = BitsAndBytesConfig(load_in_4bit=True, **settings)
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=packing, device_map="cpu", dtype=dtype)
 
 
 def plain_peft(base, adapter):
@@ -135,6 +138,50 @@ def test_verify_passes_with_everything_at_once_on_qwen3_5_with_images(dtype):
     assert "prompt-computed-once" in [check.name for check in verification.checks]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_base_that_was_packed_from_bfloat16_runs_in_the_recipes_type(dtype, is_loaded):
+    name = in_four_bits(wide(), "bfloat16") if is_loaded else saved_in_four_bits(dtype="bfloat16")
+    result = train(overrides=["run.steps=1"], model={"name": name, "lora": {"rank": 4}, "dtype": dtype})
+    assert result.metrics["logprob_gap"] < {"float32": 1e-4, "float16": 0.02}[dtype]
+
+
+def test_gpt2s_transposed_layers_are_merged_as_they_were_trained():
+    final = train(model={"name": model_folder("gpt2"), "lora": {"rank": 2}, "quantization": "nf4"}).final
+    trained = plain_peft(in_four_bits(model_folder("gpt2")), "run/checkpoints/step-000003").eval()
+    quantization.prepare_layers(trained, torch.float32)
+    found, expected = (reference.logprobs(one, TURNS[1]) for one in (stock_model(final, torch.float32), trained))
+    assert (found - expected).abs().max() < 1e-4
+
+
+def test_an_evaluation_scores_the_weights_that_the_run_scored():
+    sections = {"data": {"train": ROWS, "eval": ROWS}, "rewards": [varied]}
+    model = {"name": wide(), "lora": {"rank": 4}, "quantization": "nf4"}
+    before, after = train(overrides=["optimizer.lr=0.02"], model=model, **sections).evaluations
+    assert before.examples != after.examples
+    assert steadyrl.evaluate("run", **sections).examples == before.examples
+    assert steadyrl.evaluate("run", weights="run", **sections).examples == after.examples
+    assert steadyrl.evaluate("run", weights=saved_in_four_bits(), **sections).examples == before.examples
+
+
+@pytest.mark.parametrize("way", ["override", "argument", "model_init_kwargs"])
+def test_the_drop_ins_model_is_the_policy_that_it_trained(way):
+    nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+    args = config(output_dir="out", model_init_kwargs=nf4 if way == "model_init_kwargs" else None)
+    given = {"override": {"overrides": ["model.quantization=nf4"]}, "argument": nf4}.get(way, {})
+    lora = peft.LoraConfig(r=2, target_modules="all-linear")
+    trainer = steadyrl.GRPOTrainer(str(wide()), varied, args, ROWS, ROWS, peft_config=lora, **given)
+    result = trainer.train()
+    expected = reference.logprobs(plain_peft(in_four_bits(wide()), result.final), TURNS[1])
+    assert (reference.logprobs(trainer.model.train(), TURNS[1]) - expected).abs().max() < 1e-4
+    assert trainer.evaluate().examples == result.evaluations[-1].examples
+
+
+def test_a_start_that_would_round_the_base_again_is_refused():
+    with pytest.raises(steadyrl.InputError, match="rewrites the base"):
+        train(model={"name": wide(), "quantization": "nf4", "lora": {"options": {"init_lora_weights": "olora"}}})
+
+
 def test_eight_bit_adam_is_bitsandbytes_own_and_keeps_embeddings_in_32_bits():
     policy = make_policy(make_recipe(model={"name": str(wide(vocab_size=128)), "dtype": "float32"}))
     weights, ours = policy.trainable(), make_optimizer(policy, Optimizer(name="adamw-8bit", max_grad_norm=None))
@@ -180,8 +227,8 @@ def test_offloading_sends_each_layers_input_to_the_host_and_nothing_else(family,
 
 def edited_config(**quantization_config):
     folder = Path(shutil.copytree(model_folder(), "edited")).resolve()
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization_config}
-    (folder / "config.json").write_text(json.dumps(config))
+    edited = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization_config}
+    (folder / "config.json").write_text(json.dumps(edited))
     return f"model.name={folder}"
 
 

@@ -1,5 +1,7 @@
 """Loads a policy on the fastest path that gives the model's own logits, by trying each on a few tokens."""
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +24,7 @@ from steadyrl.model.memory import is_out_of_memory, out_of_memory_as
 from steadyrl.model.merged_sequence import MergedSequence
 from steadyrl.model.network import Network
 from steadyrl.model.policy import Policy
+from steadyrl.model.widening import widened
 from steadyrl.tasks.images import to_image_ref
 
 # On the logits' relative error.
@@ -37,11 +40,12 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     plain = load_plain_policy(recipe, info, notify)
     model, config = plain.network.model, plain.network.config
     dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
+    if _may_run_fused_kernels(plain.network):  # some of them refuse float32
+        dtype = plain.network.compute_dtype
     network = plain.network.on(model, dtype)
     turns = _trial_turns(network)
-    with loading("a model that runs. Its own forward pass fails"), out_of_memory_as(_LOADING), torch.no_grad():
-        ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
-        expected = network.stock_logits(ids, [turn.prompt for turn in turns]).float()[:, -_SAMPLED_TOKENS - 1 : -1]
+    with loading("a model that runs. Its own forward pass fails"), out_of_memory_as(_LOADING):
+        expected = _stock_logits(replace(plain, network=network), turns)
     if not expected.isfinite().all():
         fix = (
             "It overflows in float16; set model.dtype: float32"
@@ -58,7 +62,7 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
             if is_out_of_memory(failure):
                 raise
             return first_line(failure)
-        if not error <= _TOLERANCES[dtype]:
+        if not (error <= _tolerance(network) or _is_only_rounding(policy, network, turns, error)):
             return f"its logits differ by {error:.1e}"
         return None if lost <= HAND_OVER_TOLERANCE else "its recurrent layers do not carry a prompt's gradient"
 
@@ -82,6 +86,34 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     raise InputError(
         f"steadyrl cannot reproduce this {model.config.model_type} model's logits: {fault}. Choose another."
     )
+
+
+def _may_run_fused_kernels(network: Network) -> bool:
+    return bool(network.mixers) and network.device.type == "cuda"
+
+
+def _tolerance(network: Network) -> float:
+    """Triton's kernels multiply float32 in TF32, which has float16's digits."""
+    least = _TOLERANCES[torch.float16] if _may_run_fused_kernels(network) else 0.0
+    return max(least, _TOLERANCES[network.compute_dtype])
+
+
+def _is_only_rounding(policy: Policy, narrow: Network, turns: list[Turn], error: float) -> bool:
+    """In 16 bits, a deep model or a near tie between experts can differ as much as a fault would. float32 tells."""
+    if narrow.compute_dtype.itemsize > 2 or not math.isfinite(error):
+        return False
+    wide = replace(policy, network=narrow.on(narrow.model, torch.float32))
+    with suppress(RuntimeError, AssertionError), widened(narrow.model, narrow.compute_dtype):
+        return _relative_error(wide, turns, _stock_logits(wide, turns)) <= _tolerance(wide.network)
+    return False
+
+
+@torch.no_grad()
+def _stock_logits(policy: Policy, turns: list[Turn]) -> Tensor:
+    network = policy.network
+    ids = torch.tensor([turn.prompt.ids + turn.sampled_ids for turn in turns], device=network.device)
+    with policy.as_stock():
+        return network.stock_logits(ids, [turn.prompt for turn in turns]).float()[:, -_SAMPLED_TOKENS - 1 : -1]
 
 
 def _trial_turns(network: Network) -> list[Turn]:
@@ -113,7 +145,7 @@ def _relative_error(policy: Policy, turns: list[Turn], expected: Tensor) -> floa
     turns = [replace(turn, routes=runner.routes(state, 0)) for turn, state in zip(turns, states, strict=True)]
     (scored,) = policy.passes([MergedSequence((turn,)) for turn in turns], len(turns))
     if network.replays_routing and scored.rerouted is None:
-        raise ValueError("its routers do not choose their experts by top-k")
+        raise ValueError("steadyrl finds no routers in it that choose their experts by top-k")
     logits = network.logits(torch.cat([scored.hidden, torch.stack(decoded, dim=1).flatten(0, 1)])).float()
     expected = expected.flatten(0, 1).repeat(2, 1)
     if network.ban is not None:

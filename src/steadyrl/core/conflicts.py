@@ -1,9 +1,27 @@
 """What float16, 4-bit weights, 8-bit Adam and routing replay cannot be combined with."""
 
-from steadyrl.core.recipe import Recipe
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrl.core.recipe import Model, Recipe
 
 
-def conflicts(recipe: Recipe, is_saved_quantized: bool = False) -> list[tuple[str, str, str]]:
+def unusable_quantization(model: Model, saved: Mapping[str, Any]) -> tuple[str, str] | None:
+    """What is wrong with a checkpoint that has this `quantization_config`, and the fix."""
+    if not saved.get("load_in_4bit"):
+        method = "8-bit bitsandbytes" if saved.get("load_in_8bit") else saved.get("quant_method", "unknown")
+        return (
+            f"{model.name} holds quantised weights ({getattr(method, 'value', method)}), and only bitsandbytes' 4 bits "
+            "can be trained here.",
+            "Use the original model, with model.quantization: nf4 if it must be small.",
+        )
+    kind = saved.get("bnb_4bit_quant_type", "fp4")
+    if model.quantization not in (None, kind):
+        return f"model.quantization is {model.quantization}, but {model.name} is saved in {kind}.", "Remove it."
+    return None
+
+
+def conflicts(recipe: Recipe, is_saved_quantized: bool = False, trains: bool = True) -> list[tuple[str, str, str]]:
     """Each is a key, what is wrong, and the fix."""
     model, memory = recipe.model, recipe.memory
     used = {
@@ -14,8 +32,9 @@ def conflicts(recipe: Recipe, is_saved_quantized: bool = False) -> list[tuple[st
     }
     quantization, eight_bit, _, replay = used
     on_trl, is_float64 = recipe.run.trainer == "trl", model.dtype == "float64"
+    trains_base = trains and not model.uses_adapter
     rules = [
-        (quantization, not model.uses_adapter, "such weights cannot be trained", "Set model.lora or model.adapter."),
+        (quantization, trains_base, "such weights cannot be trained", "Set model.lora or model.adapter."),
         (quantization, recipe.vllm, "vLLM would sample from other weights", "Remove one of the two."),
         (quantization, memory.shard, "memory.shard cannot split such weights", "Turn memory.shard off."),
         (quantization, is_float64, "bitsandbytes has no float64", "Set model.dtype: auto."),

@@ -58,8 +58,8 @@ def _step_sizes(recipe: Recipe, tasks: int) -> tuple[int, int, int]:
     return prompts, prompts * batch.group_size, batch.updates_per_step or batch.epochs_per_step
 
 
-def make_plan(recipe: Recipe, tasks: int) -> Plan:
-    if refusals := impossibilities(recipe, tasks):
+def make_plan(recipe: Recipe, tasks: int, trains: bool = True) -> Plan:
+    if refusals := impossibilities(recipe, tasks, trains):
         raise InputError("\n".join(f"{refusal.message} {refusal.fix}" for refusal in refusals))
     algorithm, batch = recipe.algorithm, recipe.batch
     prompts, rollouts, updates = _step_sizes(recipe, tasks)
@@ -97,7 +97,7 @@ def _env_workers(recipe: Recipe, rollouts: int) -> int:
     return recipe.env.workers or min(rollouts, groups * recipe.batch.group_size, MAX_WORKERS)
 
 
-def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
+def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Refusal]:
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
     _, rollouts, updates = _step_sizes(recipe, tasks)
     budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
@@ -192,7 +192,7 @@ def impossibilities(recipe: Recipe, tasks: int) -> list[Refusal]:
         ),
     ]
     refusals = [Refusal(*rule_and_key, message, fix) for broken, rule_and_key, message, fix in rules if broken]
-    return refusals + [Refusal("conflict", *conflict) for conflict in conflicts(recipe)]
+    return refusals + [Refusal("conflict", *conflict) for conflict in conflicts(recipe, trains=trains)]
 
 
 def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per_step: int) -> list[Finding]:

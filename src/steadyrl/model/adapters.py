@@ -6,6 +6,7 @@ Adapters are set into the model's own modules, so the engine and the learner run
 import copy
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -27,6 +28,7 @@ from steadyrl.model.quantization import expand_all, expanded, is_four_bit_layer
 
 _ADAPTER = "default"
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_MAMBA_FAMILIES = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")  # peft refuses to adapt their out_proj
 
 
 def attach_new(model: PreTrainedModel, spec: Model, seed: int, notify: Notify) -> peft.PeftModel:
@@ -38,6 +40,8 @@ def attach_new(model: PreTrainedModel, spec: Model, seed: int, notify: Notify) -
     excluded = [name for name, part in model.named_modules() if id(getattr(part, "weight", None)) in frozen]
     if targets == "all-linear":  # Llama 4's router is a linear layer that returns a pair, which peft cannot wrap
         excluded += [name for name, part in model.named_modules() if type(part).__name__ == "Llama4Router"]
+    if targets == "all-linear" and model.config.model_type in _MAMBA_FAMILIES:
+        excluded += [name for name, _ in model.named_modules() if name.endswith(".out_proj")]
     names = {name.rpartition(".")[2] for name, part in model.named_modules() if hasattr(part, "weight")}
     with loading("a new adapter (model.lora.targets)"), torch.random.fork_rng(devices=[]), _quietly():
         config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", **arguments})
@@ -72,14 +76,28 @@ def _prepare_for_init(model: PreTrainedModel, config: Any) -> None:
             f"init_lora_weights is {init}, which changes the base at random, so a saved adapter never loads as the "
             "same model. Use pissa, or an adapter that peft has converted to plain LoRA."
         )
+    if init not in _INITS_THAT_KEEP_THE_BASE and any(map(is_four_bit_layer, model.modules())):
+        raise InputError(f"init_lora_weights is {init}, which rewrites the base, and this one is quantised. Remove it.")
     for weight in () if init in _INITS_THAT_KEEP_THE_BASE else model.parameters():
         weight.data = weight.data.clone()  # it may be the user's own
+
+
+def refuse_adapted_convolutions(model: PreTrainedModel) -> None:
+    for name, part in language_model(model).named_modules():
+        if isinstance(part, BaseTunerLayer) and isinstance(part.get_base_layer(), nn.Conv1d):
+            raise InputError(
+                f"The adapter targets {name.rpartition('.')[2]}, a convolution whose weight the model reads directly, "
+                "so it would never be trained. Remove that target, or name it in modules_to_save."
+            )
 
 
 def refuse_unmergeable(model: PreTrainedModel, config: Any) -> None:
     """Now, and not after training."""
     names = [name for name in ("layer_replication", "alora_invocation_tokens") if getattr(config, name, None)]
-    bases = (part.get_base_layer() for part in model.modules() if isinstance(part, BaseTunerLayer))
+    bases = [part.get_base_layer() for part in model.modules() if isinstance(part, BaseTunerLayer)]
+    uses: Counter[Any] = Counter(weight for _, weight in language_model(model).named_parameters(remove_duplicate=False))
+    if any(uses[base._parameters.get("weight")] > 1 for base in bases):  # as in Zamba2's shared block
+        names.append("targets in layers that share their weights")
     if getattr(config, "lora_bias", False) and any(getattr(base, "bias", None) is None for base in bases):
         names.append("lora_bias")
     if names:

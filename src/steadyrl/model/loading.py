@@ -33,7 +33,8 @@ def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy
     compute_dtype = choose_dtype(recipe, device, info.config)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)
-    model, own_adapter = load_base(spec, info, compute_dtype if spec.uses_adapter else master_dtype, notify)
+    has_frozen_base = spec.uses_adapter or info.is_quantized
+    model, own_adapter = load_base(spec, info, compute_dtype if has_frozen_base else master_dtype, notify)
     adapter = _adapter(model, own_adapter, recipe, info, notify) if spec.uses_adapter else None
     _refuse_tokens_without_embeddings(model, spec, info)
     for weight in () if spec.trains_tower else tower_weights(model):
@@ -70,7 +71,9 @@ def load_base(spec: Model, info: ModelInfo, dtype: torch.dtype, notify: Notify) 
         model, report = auto_class(info.config).from_pretrained(
             spec.name, dtype=dtype, output_loading_info=True, attn_implementation=attention, **arguments
         )
-    quantization.prepare_layers(model, dtype)
+    if info.is_quantized:
+        quantization.cast_unpacked_weights(model, dtype)
+        quantization.prepare_layers(model, dtype)
     missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     if missing:
         raise InputError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole checkpoint.")
@@ -128,6 +131,7 @@ def _adapter(model: PreTrainedModel, own: Any, recipe: Recipe, info: ModelInfo, 
         doubt = adapters.doubt_about_base(str(spec.adapter), model.name_or_path or "")
         if doubt:
             notify(doubt)
+    adapters.refuse_adapted_convolutions(model)
     if spec.export == "merged":
         adapters.refuse_unmergeable(model, peft_model.active_peft_config)
     dropout = getattr(peft_model.active_peft_config, "lora_dropout", 0)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers import BitsAndBytesConfig, Conv1D, PreTrainedConfig
 
+from steadyrl.core.conflicts import unusable_quantization
 from steadyrl.core.errors import InputError
 from steadyrl.core.recipe import Model
 
@@ -30,17 +31,9 @@ def is_quantized(spec: Model, config: PreTrainedConfig, is_loaded: bool) -> bool
         if spec.quantization:
             require_bitsandbytes("model.quantization")
         return spec.quantization is not None
-    if not saved.get("load_in_4bit"):
-        method = "8-bit bitsandbytes" if saved.get("load_in_8bit") else saved.get("quant_method", "unknown")
-        raise InputError(
-            f"{spec.name} holds quantised weights ({getattr(method, 'value', method)}), and only bitsandbytes' 4 bits "
-            "can be trained here. Use the original model, with model.quantization: nf4 if it must be small."
-        )
-    kind = saved.get("bnb_4bit_quant_type", "fp4")
-    if spec.quantization not in (None, kind):
-        raise InputError(f"model.quantization is {spec.quantization}, but {spec.name} is saved in {kind}. Remove it.")
-    if not spec.uses_adapter:
-        raise InputError(f"{spec.name} holds quantised weights, which cannot be trained. Set model.lora.")
+    problem = unusable_quantization(spec, saved)
+    if problem:
+        raise InputError(" ".join(problem))
     require_bitsandbytes(f"{spec.name} is quantised, and so")
     return True
 
@@ -54,6 +47,14 @@ def loading_arguments(config: PreTrainedConfig, dtype: torch.dtype, device: torc
     return arguments
 
 
+def cast_unpacked_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """transformers leaves those of a quantised checkpoint in the type that they were saved in."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, weight in model.named_parameters():
+        if weight.itemsize == 2 or not any(part in name for part in kept):
+            weight.data = weight.data if is_four_bit(weight) else weight.data.to(dtype)
+
+
 def prepare_layers(model: nn.Module, dtype: torch.dtype) -> None:
     for layer in filter(is_four_bit_layer, model.modules()):
         settings: Any = layer
@@ -62,6 +63,7 @@ def prepare_layers(model: nn.Module, dtype: torch.dtype) -> None:
         settings.support_avx512bf16_for_cpu = False
         if getattr(settings.weight.quant_state, "packing_format_for_cpu", False):
             layer.state_dict()  # undoes that packing, in a model that has generated before it was passed in
+        settings.weight.quant_state.dtype = dtype  # what its weights are expanded to
 
 
 def is_four_bit(weight: object) -> bool:
@@ -90,12 +92,19 @@ def expanded(layer: Any, dtype: torch.dtype) -> nn.Linear:
     plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     plain.weight, plain.bias = nn.Parameter(weight.view(plain.weight.shape).to(dtype), False), layer.bias
+    vars(plain)["source_cls"] = getattr(layer, "source_cls", None)
     return plain
 
 
 def expand_all(model: Any, dtype: torch.dtype) -> None:
     for name in [name for name, part in model.named_modules() if is_four_bit_layer(part)]:
         model.set_submodule(name, expanded(model.get_submodule(name), dtype))
+    for name, part in list(model.named_modules()):
+        if getattr(part, "source_cls", None) is Conv1D:  # GPT-2's, which holds its weight transposed
+            with torch.device("meta"):
+                original = Conv1D(part.out_features, part.in_features)
+            original.weight, original.bias = nn.Parameter(part.weight.T.contiguous(), False), part.bias
+            model.set_submodule(name, original)
     if getattr(model, "hf_quantizer", None):
         model.hf_quantizer.remove_quantization_config(model)
         model.is_loaded_in_4bit = False

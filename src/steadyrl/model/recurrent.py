@@ -28,9 +28,10 @@ MIN_LEARNED_TOKENS = 2
 
 def mixers_in(model: nn.Module) -> list[nn.Module]:
     def convolves(part: nn.Module) -> bool:
-        return any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in part.children())
+        return any(isinstance(getattr(child, "original_module", child), nn.Conv1d) for child in part.children())
 
-    return [part for part in model.modules() if convolves(part) and _cache_argument(part.__class__.forward)]
+    in_use = (part for name, part in model.named_modules() if "original_module" not in name)  # peft runs its copy
+    return [part for part in in_use if convolves(part) and _cache_argument(part.__class__.forward)]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 
 def routers_in(model: nn.Module) -> list[nn.Module]:
-    return [part for part in model.modules() if type(part).__name__.endswith("Router")]
+    in_use = (part for name, part in model.named_modules() if "original_module" not in name)  # peft runs its copy
+    return [part for part in in_use if type(part).__name__.endswith("Router")]
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,17 @@ class _TopK(TorchFunctionMode):
     def __init__(self, experts: int, replayed: Tensor | None) -> None:
         super().__init__()
         self._experts, self._replayed = experts, replayed
+        self._unmasked: dict[Tensor, Tensor] = {}
         self.chosen: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is Tensor.masked_fill:  # DeepSeek-V2 zeroes the scores of the groups that it did not choose itself
+            self._unmasked[result] = args[0]
         if func not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self._experts,):
             return result
         self.chosen = result.indices
         if self._replayed is None:
             return result
-        return torch.return_types.topk((args[0].gather(1, self._replayed), self._replayed))
+        scores = self._unmasked.get(args[0], args[0])
+        return torch.return_types.topk((scores.gather(1, self._replayed), self._replayed))

@@ -124,7 +124,12 @@ def _about_quantized_export(kind: str, comparison: ModelDifference) -> Finding:
     if comparison.error_unquantized is not None:
         distance += f" there, and by {comparison.error_unquantized:.1%} on the unquantised base"
     message = f"final/ is an adapter for the base in 4 bits. {distance}."
-    return Finding("export-quantized", "note", message, "Load the base as it was trained, or set model.export: merged.")
+    return Finding(
+        "export-quantized",
+        "note",
+        message,
+        "Load the base in 4 bits and in the run's dtype, or set model.export: merged.",
+    )
 
 
 @contextmanager

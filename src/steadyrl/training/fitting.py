@@ -18,9 +18,9 @@ from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
 
 
-def doubts_about_model(recipe: Recipe, info: ModelInfo, dtype: str) -> list[Finding]:
+def doubts_about_model(recipe: Recipe, info: ModelInfo, dtype: str, trains: bool) -> list[Finding]:
     """Raises for what cannot work at all."""
-    problems = [f"{message} {fix}" for _, message, fix in conflicts(recipe, info.is_quantized)]
+    problems = [f"{message} {fix}" for _, message, fix in conflicts(recipe, info.is_quantized, trains)]
     has_experts = read_shape(info.config.get_text_config()).experts > 1
     if recipe.algorithm.routing_replay and (info.plain_reason or not has_experts):
         cause = f"needs the fast path, and {info.plain_reason}" if has_experts else "needs a mixture of experts"

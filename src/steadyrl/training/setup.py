@@ -40,7 +40,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
     eval_tasks = load_tasks(data.eval, data, objects, agent=env is not None) if data.eval else None
     if trains and eval_tasks is None and recipe.eval.every:
         raise InputError(f"eval.every is {recipe.eval.every}, but there are no held-out tasks. Set data.eval.")
-    plan = make_plan(recipe, len(tasks))
+    plan = make_plan(recipe, len(tasks), trains)
 
     with ExitStack() as running:
         scorer = running.enter_context(closing(Scorer(recipe, objects, notify)))
@@ -67,7 +67,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
         info = read_model_info(recipe.model, bool(shows_images), objects)
         dtype = dtype_name(choose_dtype(recipe, device, info.config))
-        model_doubts = doubts_about_model(recipe, info, dtype)
+        model_doubts = doubts_about_model(recipe, info, dtype, trains)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
         doubts = [*model_doubts, *tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
         tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify))

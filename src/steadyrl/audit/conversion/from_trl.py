@@ -40,7 +40,8 @@ def _model_and_data(draft: Draft) -> None:
         draft.put({"model.dtype": "bfloat16"})
     elif draft.flag("fp16"):
         draft.put({"model.dtype": "float16"})
-    if draft.flag("use_peft") and draft.flag("load_in_4bit"):
+    is_nf4 = draft.sheet.value("bnb_4bit_quant_type") in (None, "nf4")
+    if is_nf4 and draft.flag("use_peft") and draft.flag("load_in_4bit"):
         draft.put({"model.quantization": "nf4"})
     if draft.sheet.value("optim") in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"):
         draft.take("optim")

@@ -17,6 +17,7 @@ class Card:
 CARDS = (
     Card("P100", 16, has_bfloat16=False),
     Card("V100", 16, has_bfloat16=False),
+    Card("V100-16GB", 16, has_bfloat16=False),
     Card("V100-32GB", 32, has_bfloat16=False),
     Card("T4", 16, has_bfloat16=False),
     Card("RTX-2080-Ti", 11, has_bfloat16=False),
@@ -25,6 +26,7 @@ CARDS = (
     Card("RTX-4090", 24),
     Card("RTX-5090", 32),
     Card("A10", 24),
+    Card("A10G", 24),
     Card("L4", 24),
     Card("L40S", 48),
     Card("A100-40GB", 40),
@@ -43,4 +45,4 @@ def find_card(name: str) -> Card:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|tesla|geforce|rtx|gb|[\W_]", "", name.lower())
+    return re.sub(r"nvidia|tesla|geforce|rtx|sxm\d?|pcie|gb|[\W_]", "", name.lower())

@@ -1,9 +1,10 @@
 """A recipe's peak memory on one device, part by part."""
 
 import math
+import re
 from dataclasses import dataclass
 
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.recipe import Lora, Recipe
 from steadyrl.core.shape import LOGITS_PER_CHUNK, PREFILL_TOKENS_PER_PASS, Shape, Weights
 
 # Measured for a CPU: Python, torch and transformers. For a GPU, an allowance for CUDA's context and workspaces.
@@ -42,6 +43,12 @@ def _adapted_sides(shape: Shape) -> int:
     )
 
 
+def _whole_embeddings(lora: Lora | None) -> int:
+    """How many of the input embedding and the output head the adapter trains a copy of."""
+    names = str(lora.options.get("modules_to_save")) if lora else ""
+    return bool(re.search("embed|wte", names)) + ("lm_head" in names)
+
+
 class _Run:
     def __init__(self, recipe: Recipe, assumed: Assumptions) -> None:
         self._recipe, self._assumed, self._shape = recipe, assumed, assumed.shape
@@ -52,6 +59,7 @@ class _Run:
         self._shards = devices if recipe.memory.shard else 1
         if model.uses_adapter:
             trained = (model.lora.rank if model.lora else 16) * _adapted_sides(self._shape)
+            trained += _whole_embeddings(model.lora) * self._shape.vocabulary * self._shape.width
             weight_bytes = weights.frozen_bytes(self._value_bytes, bool(model.quantization)) + trained * master_bytes
         else:
             trained = weights.total - (0 if model.vision and model.vision.train else weights.tower)

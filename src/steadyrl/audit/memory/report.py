@@ -11,8 +11,8 @@ from steadyrl.audit.frameworks.own import recipe_of
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure
 from steadyrl.audit.memory.cards import Card
 from steadyrl.audit.memory.estimate import Assumptions, estimate
-from steadyrl.audit.memory.model_config import find_config, read_config
-from steadyrl.core.conflicts import conflicts
+from steadyrl.audit.memory.model_config import find_config, read_adapter, read_config
+from steadyrl.core.conflicts import conflicts, unusable_quantization
 from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
@@ -41,12 +41,8 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         return explanation
     lacks_bfloat16 = given.card is not None and not given.card.has_bfloat16
     if given.card and lacks_bfloat16 and recipe.model.dtype == "bfloat16":
-        message, place = (
-            f"model.dtype is bfloat16, which a {given.card.name} does not have.",
-            sheet.input("model.dtype").origin,
-        )
-        refusal = Finding("conflict", "error", message, "Set it to auto or float16.", place.file, place.line)
-        return replace(explanation, findings=(refusal, *explanation.findings))
+        message = f"model.dtype is bfloat16, which a {given.card.name} does not have."
+        return _refused(worked, "model.dtype", message, "Set it to auto or float16.")
     recipe = recipe.changed(
         run={"devices": sheet.value(DEVICES) or recipe.run.devices},
         batch={"prompts_per_step": min(recipe.batch.prompts_per_step, sheet.value(ROWS) or 10**9)},
@@ -55,13 +51,21 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         if (path := given.model_config or find_config(recipe.model, sheet.config.folders)) is None:
             raise InputError("the model is not on this machine; give its config.json with --model-config")
         config = read_config(path)
+        adapter = read_adapter(recipe.model, sheet.config.folders) if recipe.model.adapter else None
     except InputError as error:
         if given.model_config:
             raise
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, str(error), ())))
     if lacks_bfloat16 and recipe.model.dtype == "auto" and overflows_float16(str(config.get("model_type"))):
         recipe = recipe.changed(model={"dtype": "float32"})
-    if config.get("quantization_config"):
+    if adapter:
+        recipe = recipe.changed(model={"lora": adapter, "adapter": None})
+    saved = config.get("quantization_config")
+    if saved and isinstance(saved, dict):
+        problems = [unusable_quantization(recipe.model, saved), *(one[1:] for one in conflicts(recipe, True))]
+        problem = next(filter(None, problems), None)
+        if problem:
+            return _refused(worked, "model.name", *problem)
         recipe = recipe.changed(model={"quantization": "nf4"})
     kind, device_bytes, device = _device(recipe, given)
     prompt_tokens, source = _prompt_tokens(recipe, worked, config)
@@ -70,6 +74,7 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, "over a petabyte", ())))
     arithmetic = " + ".join(f"{size / 1e9:.1f} {name}" for name, size in parts.items())
     basis = f"an estimate for {device} and prompts of {prompt_tokens:,} tokens ({source})"
+    basis += ", with an adapter of rank 16 (assumed)" if recipe.model.adapter else ""
     figure = Figure(MEMORY, gb := round(sum(parts.values()) / 1e9, 1), f"{arithmetic}; {basis}", ())
     findings = list(explanation.findings)
     if gb * 1e9 > device_bytes:
@@ -80,6 +85,12 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         )
         findings.insert(0, warning)
     return replace(explanation, figures=(*explanation.figures, figure), findings=tuple(findings))
+
+
+def _refused(worked: Worked, key: str, message: str, fix: str) -> Explanation:
+    place = worked.sheet.input(key).origin
+    refusal = Finding("conflict", "error", message, fix, place.file, place.line)
+    return replace(worked.explanation, findings=(refusal, *worked.explanation.findings))
 
 
 def _device(recipe: Recipe, given: Hardware) -> tuple[str, int, str]:
@@ -93,8 +104,9 @@ def _device(recipe: Recipe, given: Hardware) -> tuple[str, int, str]:
         Path("/dev/nvidiactl").exists(),
     )
     on_cpu = recipe.model.device in ("cpu", "mps") or (recipe.model.device == "auto" and not any(signs))
+    on_cpu = on_cpu and given.card is None
     kind, noun = ("cpu", "CPU process") if on_cpu else ("accelerator", "GPU")
-    if given.card and not on_cpu:
+    if given.card:
         noun, gb, source = given.card.name, given.device_memory_gb or given.card.memory_gb, ""
     elif given.device_memory_gb:
         gb, source = given.device_memory_gb, ""

@@ -39,6 +39,7 @@ _KNOWN_KEYS = {
     "lr_scheduler_kwargs": {"min_lr", "min_lr_rate"},
     "model_init_kwargs": {"dtype", "torch_dtype", "attn_implementation", "device_map", "use_cache"} | _HUB_KEYS,
 }
+_FIXES = {"quantization_config": "Set model.quantization: nf4 in its place."}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 SHOWN_COMPLETIONS = 4
 
@@ -65,7 +66,7 @@ def _name(choice: Any) -> str:
 
 def _problems(config: Any, recipe: Recipe) -> list[str]:
     problems = [
-        f"{name} has {key}, which steadyrl's trainer does not read. Remove it."
+        f"{name} has {key}, which steadyrl's trainer does not read. {_FIXES.get(key, 'Remove it.')}"
         for name, known in _KNOWN_KEYS.items()
         for key in getattr(config, name) or ()
         if key not in known
