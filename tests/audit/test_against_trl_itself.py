@@ -37,6 +37,7 @@ def checked(config, devices, rows=None):
     return steadyrl.check("grpo.json", framework="trl", devices=devices, rows=rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.fixed_dictionaries(SIZES, optional=OPTIONAL | EVALUATION), st.integers(1, 4))
 def test_a_config_is_refused_exactly_when_grpoconfig_refuses_it(config, devices):

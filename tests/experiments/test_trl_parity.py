@@ -28,6 +28,7 @@ def failed(family=None, **sections):
     return {check.name for check in checks if not check.ok}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sections",
     [

@@ -106,6 +106,7 @@ def test_a_passing_fault_changes_nothing(serve, fault, lora):
     assert recorder.messages("vllm-retried")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "first", "fault", "said"),
     [

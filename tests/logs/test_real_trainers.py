@@ -60,6 +60,7 @@ def test_it_can_stop_there_and_be_resumed(project):
     assert not train(project, *settings, at=12, resume=True) and checkpoints(folder) == [8, 16, 20]
 
 
+@pytest.mark.slow
 def test_a_sound_run_keeps_only_what_was_asked(project):
     assert not train(project, "run.steps=20", "run.save_every=1", "run.stop_on=warning", "sampling.max_new_tokens=64")
     assert checkpoints(project.parent / "run") == [19, 20]

@@ -189,6 +189,7 @@ def test_a_shared_prefix_and_equal_completions_are_computed_once(family):
     assert counts == [9 + (1 + 3 + 2) + 3 * (4 + 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, *HYBRID_FAMILIES, *PLAIN_FAMILIES])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_cpus_own_products_give_stock_gradients(family, checkpointing, monkeypatch):

@@ -114,6 +114,7 @@ def test_float32_tells_rounding_from_a_fault_in_a_16_bit_model(quantization, mon
     assert not make_policy(make_recipe("qwen3_5_moe_text", model=model)).shares_prefix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", HYBRID_FAMILIES)
 def test_the_default_adapter_trains_and_exports(family):
     model = {"name": model_folder(family), "lora": {"rank": 2}}

@@ -85,6 +85,7 @@ def test_an_adapters_template_and_stop_token_are_used():
     assert sorted(as_a_stranger(seen.result.final).generation_config.eos_token_id) == [256, 257]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", ["merged", "adapter"])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("padding", [0, 20])

@@ -58,6 +58,7 @@ def own_ids(chat, messages):
     return tuple(chat.tokenizer.apply_chat_template(given, add_generation_prompt=True, return_dict=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_a_transcript_has_the_templates_own_ids_or_a_warning(kind):
     """The model replies as the template shows a reply, and stops with a token that the template may not use."""
@@ -106,6 +107,7 @@ def with_call(name, arguments, **content):
     return [{"role": "user", "content": "help"}, call, {"role": "tool", "name": name, "content": "done"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}, {"content": "so"}], ids=str)
 @pytest.mark.parametrize(
     "holder", [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.from_list(rows).to_pandas()]

@@ -84,6 +84,7 @@ def test_sampled_logprobs_are_the_stock_models_in_any_batch(family, path):
     assert [t.sampled_ids for t in sample(policy, three_prompts(chat), rows=2)] == [t.sampled_ids for t in turns]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share_prefix", "trained_tower"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_the_stock_models_at_every_micro_batch_size(family, share_prefix, trained_tower):

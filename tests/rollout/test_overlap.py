@@ -43,6 +43,7 @@ def jittery_run(output, steps, **options):
     )
 
 
+@pytest.mark.slow
 @on_cpu
 def test_random_delays_and_a_resume_change_no_bit_of_a_run():
     jittery_run("whole", 3)
@@ -114,6 +115,7 @@ def test_the_first_group_is_scored_while_the_second_still_plays(make_reward):
     assert metrics("run")[0]["reward"] == 2
 
 
+@pytest.mark.slow
 def test_overlap_changes_neither_a_rewards_random_numbers_nor_the_row_that_is_blamed():
     Path("judge.py").write_text(
         "import random\ndef score(completion): return random.random()\n"

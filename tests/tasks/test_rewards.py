@@ -210,6 +210,7 @@ def assert_all_ended():
     pytest.fail(f"still running: {list(filter(running, pids))}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), FAULTS)
 def test_a_failing_reward_is_reported_with_its_sample_and_leaves_no_process(fault, message):
     children = psutil.Process().children()
@@ -219,6 +220,7 @@ def test_a_failing_reward_is_reported_with_its_sample_and_leaves_no_process(faul
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), FAULTS[::2])
 def test_on_error_skip_leaves_out_only_the_sample_at_fault(fault, message):
     findings, reward = [], {"function": "rewards.py:score", "timeout_seconds": 1, "on_error": "skip"}

@@ -167,6 +167,7 @@ class Enough(steadyrl.Callback):
             raise steadyrl.StopTraining
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trainer", "by_file"), [("steadyrl", False), ("steadyrl", True), ("trl", False)])
 def test_a_run_that_is_asked_to_stop_writes_final_and_can_go_on(trainer, by_file):
     sections = {"run": {"trainer": trainer}, "data": {"train": ROWS, "eval": ROWS}}

@@ -82,6 +82,7 @@ def test_a_run_killed_again_and_again_from_outside_resumes_bit_for_bit(project):
     assert json.loads(Path("killed/run.json").read_text())["restarts"][-1]["after_step"] >= 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits_and_a_folder_is_never_shared(project, number):
     arguments = ["run.save_every=0", "batch.updates_per_step=2", "run.output=stopped"]
@@ -116,6 +117,7 @@ def test_a_signal_during_an_update_waits_for_the_step_and_one_during_a_reward_do
         train("b", rewards=[stop_and_hang])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_file_bytes", [3_000, 30_000, 150_000], ids=["logs", "weights", "optimizer"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(project, max_file_bytes):
     arguments = ["run.save_every=1", "run.keep_last=1"]

@@ -76,6 +76,7 @@ def test_after_sampling_the_gradient_is_plain_pefts(family, is_saved):
         assert_as_stock(policy, stock, TURNS, per_pass)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", ["merged", "adapter"])
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_run_resumes_exactly_and_exports_the_policy_that_it_trained(export, is_saved):
@@ -105,6 +106,7 @@ def test_a_run_resumes_exactly_and_exports_the_policy_that_it_trained(export, is
     assert export == "adapter" or "quantization_config" not in (result.final / "config.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", ["merged", "adapter"])
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_loaded_four_bit_model_trains_as_its_name_would_and_stays_as_it_is(export, has_adapter):
@@ -120,6 +122,7 @@ def test_a_loaded_four_bit_model_trains_as_its_name_would_and_stays_as_it_is(exp
     assert torch.equal(reference.logprobs(loaded, TURNS[1]), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_verify_passes_with_everything_at_once_on_qwen3_5_with_images(dtype):
     model = {

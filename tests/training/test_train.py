@@ -46,6 +46,7 @@ def test_the_plan_is_what_happens(tasks, prompts, group, updates, monkeypatch):
     assert largest_difference("run/final", model_folder()) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_learns(preset):
     def reward(completion_ids):

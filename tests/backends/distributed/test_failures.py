@@ -83,6 +83,7 @@ def test_a_signal_to_any_rank_saves_and_stops_them_all(project, rank, method, sa
     assert saved(project.parent / "run") == saved_step
 
 
+@pytest.mark.slow
 def test_bad_input_ends_every_rank_and_json_comes_from_one(project):
     job = Job(2, "train", project, "data.train=missing.jsonl")
     assert job.wait() == [2, 2]

@@ -204,6 +204,7 @@ def test_bfloat16_shards_learn_what_one_process_does_up_to_its_rounding():
     assert metrics("sharded")[0]["grad_norm"] == pytest.approx(metrics("exact")[0]["grad_norm"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_devices_starts_the_ranks_from_python_and_leaves_nothing_behind():
     import psutil
 
