@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from steadyrl.grpo_trainer import GRPOTrainer
     from steadyrl.tasks.agents.gui import Action, parse_action
     from steadyrl.tasks.agents.prompts import build_agent_messages
-    from steadyrl.tasks.agents.protocol import Env, Observation
+    from steadyrl.tasks.agents.protocol import Endpoint, Env, Observation
     from steadyrl.tasks.rewards.records import Reward
     from steadyrl.training.callbacks import Callback
 
@@ -34,6 +34,7 @@ __all__ = [
     "Checked",
     "Converted",
     "Diagnosis",
+    "Endpoint",
     "Env",
     "Episode",
     "Evaluation",

@@ -40,6 +40,7 @@ def train(
     `recipe` is a file, a dict or a Recipe. Keyword arguments such as `batch={"group_size": 4}` set sections on top of
     it, and `overrides` such as `"optimizer.lr=1e-5"` come last. `data` may be a list of dicts or a datasets.Dataset,
     and `rewards` may be functions. `model` may be a loaded model, which stays as it is, and `model.lora` a LoraConfig.
+    `tools` and `environment_factory` are as in TRL.
 
     `trl_config` is a GRPOConfig, or a dict or YAML file of its arguments. It runs on TRL's GRPOTrainer, as does any
     recipe with `trainer="trl"`, unless `trainer="steadyrl"` asks for ours. `devices` starts that many ranks on this
@@ -143,10 +144,11 @@ def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> R
             model |= {"name": str(path), "adapter": None, "revision": None, "quantization": None}  # as it is saved
         else:
             raise InputError(f"{path} holds no model or adapter. Give a checkpoint, or a run's final or best folder.")
+    data = {"train": recipe.data.eval, "eval": None, "task_ids": ()} if recipe.data.eval else {}
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update=model),
             "vllm": None,
-            "data": recipe.data.model_copy(update={"train": recipe.data.eval or recipe.data.train, "eval": None}),
+            "data": recipe.data.model_copy(update=data),
         }
     )

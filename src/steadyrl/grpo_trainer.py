@@ -47,12 +47,15 @@ class GRPOTrainer:
         self._model, self._adds_adapter = model, peft_config is not None
         self.result: RunResult | None = None
         self.processing_class = processing_class
+        if train_dataset is None and sections.get("environment_factory"):
+            train_dataset = _placeholder_rows(self.args)
         train_dataset = list(train_dataset) if isinstance(train_dataset, Iterator) else train_dataset
         rows = train_dataset[:1].to_dict("records") if hasattr(train_dataset, "iterrows") else train_dataset
         first_row = next(iter(rows or ()), None)
         sections = {name: value for name, value in sections.items() if value not in (None, (None, None))}
+        has_tools = sections.get("tools") or sections.get("environment_factory")
         data = {"train": train_dataset, "eval": eval_dataset}
-        if isinstance(first_row, Mapping) and isinstance(first_row.get("prompt"), str):
+        if isinstance(first_row, Mapping) and isinstance(first_row.get("prompt"), str) and not has_tools:
             data["chat"] = False  # TRL gives a text prompt to the model as it is
         has_adapter = self._adds_adapter or hasattr(model, "get_base_model")
         spec = {"name": model, "lora": peft_config, "export": "adapter" if has_adapter else "merged"}
@@ -78,6 +81,7 @@ class GRPOTrainer:
     def evaluate(self) -> Evaluation:
         """Scores the trained model on `eval_dataset`."""
         objects: Any = {key: self._recipe[key] for key in ("data", "rewards")}
+        objects |= {key: self._options[key] for key in ("tools", "environment_factory", "env") if key in self._options}
         model = {"name": self.model, "lora": None, "adapter": None, "export": "merged", "quantization": None}
         return evaluate(self._final().parent, model=model, tokenizer=self.processing_class, **objects)
 
@@ -120,6 +124,13 @@ class GRPOTrainer:
             trained = dict(_load(final).named_parameters(remove_duplicate=False))
             for name, weight in self._model.named_parameters():  # in float32, since bfloat16 would lose small updates
                 weight.data = trained[name].data.to(weight.device, copy=True)
+
+
+def _placeholder_rows(args: Any) -> list[dict[str, Any]]:
+    """For an environment whose reset gives the whole prompt."""
+    if args.max_steps <= 0:
+        raise InputError("Without a train_dataset, nothing says how long to train. Set max_steps.")
+    return [{"prompt": [{"role": "user", "content": ""}]}] * int(args.generation_batch_size // args.num_generations)
 
 
 def _load(final: Path) -> Any:

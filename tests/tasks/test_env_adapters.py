@@ -1,13 +1,14 @@
 """Tools, gymnasium and a real browser as environments."""
 
 import os
+import re
 from pathlib import Path
 
 import psutil
 import pytest
 
 from steadyrl.tasks.agents.browser import MiniWob, find_browser
-from steadyrl.tasks.agents.gui import parse_action
+from steadyrl.tasks.agents.gui import PATTERN, parse_action
 from steadyrl.tasks.agents.tools import ToolEnv
 from tests.support.envs import stage
 from tests.support.runs import largest_difference, metrics
@@ -37,7 +38,11 @@ async def secret(*, task):
     ("reply", "text"),
     [
         ("add(2, b=3)", "Result: 5"),
-        ("Let's see: `add(2)`, then add(7)", "Result: 3"),
+        ("Let's see: `add(2)`", "Result: 3"),
+        ("I will call add(2)", "Result: 3"),
+        ("add(2)\nResult: 9", "Result: 3"),
+        ("```python\nadd(2)\nadd(7)\n```", "Result: 3\nResult: 8"),
+        ("[add(2), add(7)]", "Result: 3\nResult: 8"),
         ('<tool_call>{"name": "add", "arguments": {"a": 2, "b": 2}}</tool_call>', "Result: 4"),
         ("secret(task={'answer': 'mine'})", 'Result: {"word": "tea"}'),
         ('{"name": "add", "arguments": "{\\"a\\": 7}"}', "Result: 8"),
@@ -58,6 +63,67 @@ def test_a_call_is_never_evaluated_and_any_other_reply_is_the_answer():
     assert env.step("add(open('made', 'w'))").unparseable
     assert not Path("made").exists()
     assert all(env.step(reply).done for reply in ("5", "print(5)", '{"name": "Ada"}', "<think>add(1)</think>2"))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>Perhaps\nadd(1)\n",
+        "I used add(2, 3) and got 5",
+        "It is 5, from `add(2, 3)`.",
+        "add(2, 3) gave 5",
+        "Like this:\n```\nadd(2, 3)\n```\nSo 5",
+        "Write `<tool_call>` to call one.",
+        "sqrt(2)",
+    ],
+)
+def test_a_call_that_is_only_thought_of_or_quoted_does_not_run(reply):
+    assert ToolEnv([add]).step(reply).done
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "ad(1, 2)",
+        'weather(city="Oslo")',
+        '{"name": "plus", "arguments": {"a": 1}}',
+        '{"name": "add", "arguments": {"a": 1}',
+        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
+        '[TOOL_CALLS]add[ARGS]{"a": 1}',
+        "add(1)\nadd(2",
+        '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>\n<tool_call>{"name": "add", "arg',
+    ],
+)
+def test_a_call_that_cannot_be_read_is_no_answer(reply):
+    with stage({"tools": [add]}, rewards=[lambda completion: len(completion)]) as on:
+        (episode,) = on.play(reply)
+        assert (episode.outcome, episode.reward) == ("unparseable", 0)
+        assert on.recorder.messages("malformed-tool-call")
+
+
+def test_a_call_within_thinking_that_the_template_opened_does_not_run():
+    with stage({"tools": [add]}, template="qwen3_5_think", rewards=[lambda completion: 0]) as on:
+        assert len(on.play("add(1)")[0].turns) == 1
+        assert len(on.play("hm</think>add(1)", "</think>2")[0].turns) == 2
+
+
+@pytest.mark.parametrize(
+    ("written", "typed"),
+    [
+        (r"C:\temp\new.txt", r"C:\temp\new.txt"),
+        (r"C:\\temp\\new.txt", r"C:\temp\new.txt"),
+        (r"C:\Users\bob", r"C:\Users\bob"),
+        (r"cd %HOME%\notes", r"cd %HOME%\notes"),
+        (r"docs\new.txt", r"docs\new.txt"),
+        (r"\\server\share", r"\\server\share"),
+        (r"Dear Ann,\nsay \"hi\"", 'Dear Ann,\nsay "hi"'),
+    ],
+)
+def test_a_backslash_is_typed_as_it_was_meant(written, typed):
+    for reply in (f'TYPE(text="{written}")', f'{{"action": "type", "text": "{written}"}}'):
+        assert parse_action(reply).text == typed
+    assert re.fullmatch(PATTERN, f'TYPE(text="{written}")')
+    assert parse_action(str(parse_action(f'TYPE(text="{written}")'))).text == typed
 
 
 def test_a_file_of_tools_with_a_reward_on_the_final_answer():

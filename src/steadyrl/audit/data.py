@@ -29,6 +29,9 @@ def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
     config = sheet.config
     if config.rows is not None:
         return _counted(map(_spelled_prompt, config.rows), config.origin)
+    ids = getattr(sheet.reader.setting("data.task_ids"), "value", None)
+    if ids:
+        return Counted(len(set(map(str, ids))) if isinstance(ids, list) else 1, None, config.origin)
     found = sheet.reader.setting(keys.files) or sheet.reader.setting(keys.files.partition(".")[0])
     listed = found.value if found and isinstance(found.value, list) else [found.value if found else None]
     paths = [_at_hand(name, config.folders) for name in listed]
@@ -39,9 +42,8 @@ def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
     if sum(path.stat().st_size for path in files) > MAX_SCANNED_BYTES:
         return Counted(sum(map(_parquet_length, files)), None, origin) if all(map(_is_parquet, files)) else None
     column = getattr(sheet.reader.setting(keys.prompt_column), "value", None)
-    return _counted(
-        (key for path in files for key in _prompts(path, column if isinstance(column, str) else "prompt")), origin
-    )
+    column = column if isinstance(column, str) else "prompt"
+    return _counted((key for path in files for key in _prompts(path, column)), origin)
 
 
 def _at_hand(name: Any, folders: Iterable[str]) -> Path | None:
@@ -49,15 +51,15 @@ def _at_hand(name: Any, folders: Iterable[str]) -> Path | None:
         return None
     for path in (Path(joined(folder, name)).expanduser() for folder in folders if name[:2] == "~/" or name[:1] != "~"):
         is_data = path.suffix.lower() in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".yaml", ".yml")
-        if (is_data and path.is_file()) or (name.strip("./") and path.is_dir() and _task_files(path)):
+        if (is_data and path.is_file()) or (name.strip("./") and path.is_dir() and _holds_tasks(path)):
             return path
     return None
 
 
-def _task_files(folder: Path) -> list[Path]:
-    from steadyrl.tasks.yaml_rows import task_files
+def _holds_tasks(folder: Path) -> bool:
+    from steadyrl.tasks.task_folders import TaskFolder
 
-    return task_files(folder)
+    return TaskFolder.find(folder, "prompt", agent=True) is not None
 
 
 def _is_parquet(path: Path) -> bool:
@@ -76,7 +78,7 @@ def _prompts(path: Path, column: str) -> Iterator[str | None]:
     from steadyrl.tasks.rows import folded
     from steadyrl.tasks.sources import read_rows
 
-    for row in read_rows(str(path.absolute()), Data(train="-", prompt_column=column), {column}, {}):
+    for row in read_rows(str(path.absolute()), Data(train="-", prompt_column=column), {column}, {}, agent=True):
         values = {folded(name): value for name, value in row.values.items()}
         shown = [values.get(name) for name in (folded(column), "image", "images")]
         yield (

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from steadyrl.core.fields import Count, NonNegative, Positive, Real, Section, Share, spelled
 
-Preset = Literal["grpo", "dapo", "dr-grpo", "gspo", "cispo", "sapo", "rloo", "reinforce++", "remax"]
+Preset = Literal["grpo", "dapo", "dr-grpo", "gspo", "cispo", "sapo", "rloo", "reinforce++", "remax", "gigpo"]
 
 # What each preset changes from the defaults below, which are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -19,6 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"baseline": "leave-one-out", "scaling": "none", "averaging": "sum"},
     "reinforce++": {"baseline": "batch", "scaling": "batch", "averaging": "token"},
     "remax": {"baseline": "greedy", "scaling": "none", "averaging": "sum"},
+    "gigpo": {"credit": "gigpo", "gamma": 0.95},
 }
 # TRL's name for each pair of clipping and averaging that it has.
 TRL_LOSS_TYPES = {
@@ -43,6 +44,9 @@ class Algorithm(Section):
     baseline: Annotated[Literal["group", "leave-one-out", "batch", "greedy", "none"], spelled()] = "group"
     scaling: Annotated[Literal["group", "batch", "none"], spelled()] = "group"
     std_epsilon: Positive = 1e-4
+    credit: Annotated[Literal["episode", "return", "gigpo"], spelled()] = "episode"
+    gamma: Share = 1.0
+    turn_weight: NonNegative = 1.0
 
     ratio: Annotated[Literal["token", "sequence"], spelled()] = "token"
     clipping: Annotated[Literal["hard", "weight", "soft", "none"], spelled()] = "hard"
@@ -86,6 +90,10 @@ class Algorithm(Section):
     def _refuse_what_would_be_ignored(self) -> Self:
         if self.dual_clip is not None and self.clipping != "hard":
             raise ValueError(f"dual_clip acts only with clipping: hard, and clipping is {self.clipping}. Remove one")
+        if self.gamma != 1 and self.credit == "episode":
+            raise ValueError("gamma discounts the turns of an episode, and credit is episode. Set credit: return")
+        if self.turn_weight != 1 and self.credit != "gigpo":
+            raise ValueError("turn_weight acts only with credit: gigpo. Set that, or remove turn_weight")
         if self.filter_reward is not None and not self.dynamic_sampling:
             raise ValueError("filter_reward acts only with dynamic_sampling: true. Set that, or remove filter_reward")
         if self.overlong_buffer_tokens is not None and not self.overlong_penalty:

@@ -14,7 +14,9 @@ TokenIds = tuple[int, ...]
 Images = tuple[ImageRef, ...]
 Routes: TypeAlias = "np.ndarray"  # [tokens, routers, experts per token]: what a mixture of experts chose
 StopReason = Literal["stop", "length", "stop_string"]  # `stop` is by a stop token
-Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed"]
+Ending = Literal["done", "turn_limit", "stuck", "unparseable", "context_full", "env_failed", "timed_out", "crashed"]
+FAILED_ENDINGS = ("env_failed", "timed_out", "crashed")  # the last two only where the recipe gives them a reward
+ToolSchema = Mapping[str, Any]  # as chat templates take it: {"type": "function", "function": {"name": ...}}
 
 
 def text_of(message: Message) -> str:
@@ -32,6 +34,7 @@ class Task:
     messages: tuple[Message, ...]
     columns: Mapping[str, Any]
     images: tuple[ImageRef, ...] = ()  # one for each placeholder in the messages
+    tools: tuple[ToolSchema, ...] = ()  # that the chat template shows
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,46 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
+
+    def in_a_message(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": dict(self.arguments)}}
+
+
+@dataclass(frozen=True)
+class ToolReply:
+    """A reply, read in the model's own tool format."""
+
+    text: str  # all of it, as rewards read it
+    content: str  # without its thinking and its calls
+    reasoning: str | None = None
+    calls: tuple[ToolCall, ...] = ()
+    is_malformed: bool = False  # it tries to call a tool, and that cannot be read
+
+    def message(self) -> Message:
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [call.in_a_message() for call in self.calls]
+        return message
+
+
+@dataclass(frozen=True)
 class Exchange:
     """What came of one turn in an environment."""
 
     reply: str
     action: str | None  # as it was understood; None if the reply was unparseable
     observation: str
+    reward: float = 0.0  # the environment's for this turn, and that of the milestones which it reached
+    state: str = ""  # a digest of the observation that the reply was made to
 
 
 @dataclass(frozen=True)
@@ -104,6 +141,8 @@ class Episode:
     notes: Mapping[str, Any] = field(default_factory=dict)
     play: Play | None = None
     message: Message | None = None  # the last reply with its thinking set apart, if the model's format is known
+    conversation: tuple[Message, ...] = ()  # with native tools, every reply and result after the prompt
+    environment: Any = field(default=None, repr=False, compare=False)  # an EnvSnapshot, until rewards have seen it
 
     @property
     def sampled_tokens(self) -> int:

@@ -1,10 +1,11 @@
 """The only place where sizes are derived from a recipe."""
 
 import math
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from steadyrl.core.agent import MAX_WORKERS
+from steadyrl.core.agent import MAX_WORKERS, EnvSpec
 from steadyrl.core.algorithm import PRESETS
 from steadyrl.core.conflicts import conflicts
 from steadyrl.core.errors import InputError, did_you_mean
@@ -93,8 +94,18 @@ def _env_workers(recipe: Recipe, rollouts: int) -> int:
     """Whole groups where possible, since the episodes that run together share their first prompt."""
     if recipe.env is None:
         return 0
+    if recipe.env.instances:
+        return len(recipe.env.instances)
+    if str(recipe.env.name).partition(":")[0] == "openenv":  # a server takes one connection unless it is told otherwise
+        return recipe.env.workers or 1
     groups = max(1, DEFAULT_ENV_WORKERS // recipe.batch.group_size)
     return recipe.env.workers or min(rollouts, groups * recipe.batch.group_size, MAX_WORKERS)
+
+
+def _names_one_machine(env: EnvSpec) -> bool:
+    keys = (key.lower() for key in env.args)
+    has_address = any(re.search(r"(^|_)(url|host|port|ip|display|server|address)$", key) for key in keys)
+    return has_address and env.check_shared_state and not env.instances and not str(env.name).startswith("openenv")
 
 
 def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Refusal]:
@@ -204,6 +215,18 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             "preset-overridden",
             f"algorithm.preset is {algorithm.preset}, but the recipe sets every key that this preset would.",
             f"Remove {', '.join(preset)} from algorithm.",
+        ),
+        (
+            algorithm.credit != "episode" and recipe.env is None,
+            "credit-without-turns",
+            f"algorithm.credit is {algorithm.credit}, but without an env each rollout has only one turn.",
+            "Set env, or use the grpo preset.",
+        ),
+        (
+            recipe.env is not None and _env_workers(recipe, rollouts) > 1 and _names_one_machine(recipe.env),
+            "shared-machine",
+            f"env.args names one machine, and {_env_workers(recipe, rollouts)} episodes would use it at once.",
+            "If it keeps an episode's state, use env.instances. If not, set env.check_shared_state: false.",
         ),
         (
             batch.prompts_per_step > tasks,

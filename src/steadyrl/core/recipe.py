@@ -1,7 +1,7 @@
 """What the user asked for. A recipe is frozen and holds no derived size; those live in the Plan."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +38,7 @@ ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 HARMLESS_KEYS = {
     "resources": (
         *("memory", "model.device", "run.devices", "env.workers", "env.timeout_seconds", "env.isolate"),
+        *("env.instances", "env.outage_seconds", "env.check_shared_state"),
         *("vllm.servers", "vllm.weights_folder", "vllm.timeout_seconds", "vllm.retries"),
     ),
     "none": (
@@ -127,10 +128,15 @@ class Model(Section):
         return self.lora is not None or self.adapter is not None
 
 
+def _as_texts(value: Any) -> list[str]:
+    return [str(one) for one in (value if isinstance(value, list | tuple) else [value]) if one is not None]
+
+
 class Data(Section):
     train: Text
     eval: Text | None = None
     subset: Text | None = None
+    task_ids: Annotated[tuple[Text, ...], BeforeValidator(_as_texts)] = ()
     shuffle: bool = True
     prompt_column: Text = "prompt"
     answer_column: Text = "answer"
@@ -315,7 +321,9 @@ class Recipe(Section):
     def _distinct_names(cls, rewards: tuple[RewardSpec, ...], info: ValidationInfo) -> tuple[RewardSpec, ...]:
         """Rewards are logged by name, so the second `score` becomes `score_2`."""
         env = info.data.get("env")
-        if not rewards and "env" in info.data and not (env and env.name):  # only an environment can do without
+        if (
+            not rewards and "env" in info.data and not (env and env.has_own_reward)
+        ):  # only an environment can do without
             raise PydanticKnownError("missing")
         named: dict[str, RewardSpec] = {}
         for reward in rewards:
@@ -327,13 +335,18 @@ class Recipe(Section):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        own = {ENV_REWARD: self.env.weight} if self.env and self.env.name else {}
+        own = {ENV_REWARD: self.env.weight} if self.env and self.env.has_own_reward else {}
         return own | {reward.name: reward.weight for reward in self.rewards}
 
     @property
     def full_marks(self) -> float:
         """The total when every reward with a positive weight gives 1, less room for rounding."""
         return sum(max(0.0, weight) for weight in self.reward_weights.values()) - 1e-9
+
+    def full_marks_given(self, rewards: Mapping[str, float | None]) -> float:
+        """The same, for an episode with these rewards. An environment that gave none of its own does not count."""
+        is_silent = self.rewards and ENV_REWARD not in rewards
+        return self.full_marks - (max(0.0, self.reward_weights.get(ENV_REWARD, 0.0)) if is_silent else 0.0)
 
     @property
     def eval_sampling(self) -> Sampling:

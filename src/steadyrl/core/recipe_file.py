@@ -166,10 +166,18 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
         if isinstance(reward, dict) and isinstance(function := reward.get("function"), str):
             reward["function"] = _anchored_code(function, folders)
     env = values.get("env")
-    for key in env.keys() & {"name", "tools"} if isinstance(env, dict) else ():
+    for key in env.keys() & {"name", "tools", "agent"} if isinstance(env, dict) else ():
         given = values["env"][key]
         many = isinstance(given, list | tuple)
         values["env"][key] = [_anchored_code(one, folders) for one in given] if many else _anchored_code(given, folders)
+    servers = env.get("mcp") if isinstance(env, dict) else None
+    for server in servers if isinstance(servers, list | tuple) else [servers]:
+        if isinstance(server, dict) and isinstance(server.get("args"), list):
+            server["args"] = [_anchored_script(str(word), folders) for word in server["args"]]
+
+
+def _anchored_script(word: str, folders: Sequence[Path]) -> str:
+    return _anchored(word, folders) if word.endswith((".py", ".js")) and not word.startswith("-") else word
 
 
 def _anchored_code(reference: Any, folders: Sequence[Path]) -> Any:

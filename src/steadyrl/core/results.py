@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from steadyrl.core.episodes import Episode, Task, text_of
+from steadyrl.core.text import without_secrets
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Example:
         if play is None:
             return cls(text_of(task.messages[-1]), episode.text, episode.reward)
         said = (text for exchange in play.exchanges for text in (exchange.reply.strip(), exchange.observation) if text)
-        return cls(play.goal, " -> ".join(said), episode.reward)
+        return cls(without_secrets(play.goal), without_secrets(" -> ".join(said)), episode.reward)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Evaluation:
     unscored: int
     examples: tuple[Example, ...]
     outcomes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Higher is better. An episode that could not be scored counts against it, or failing would look like skill."""
+        unscored_share = self.unscored / (self.tasks * self.samples_per_task)
+        reward = self.reward or 0.0
+        return unscored_share < 0.5, reward - abs(reward) * unscored_share
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

@@ -13,11 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from steadyrl.backends.local import LocalBackend
 from steadyrl.backends.trl.backend import TrlBackend
 from steadyrl.backends.trl.options import TrlOptions
-from steadyrl.core.episodes import Message, Turn
+from steadyrl.core.episodes import Message, Turn, text_of
 from steadyrl.core.images import ImageRef
 from steadyrl.core.results import Check
 from steadyrl.core.text import counted
-from steadyrl.experiments.verify import TOLERANCES, gradient_distance, make_check, with_made_up_rewards, with_recipe
+from steadyrl.experiments.verify import TOLERANCES, gradient_distance, make_check, with_made_up_advantages, with_recipe
 from steadyrl.model.policy import Policy
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.setup import Setup
@@ -61,7 +61,7 @@ def compare_with_trl(setup: Setup, policy: Policy) -> list[Check]:
     ours, theirs = _Spy(policy), _Spy(policy)
     local = LocalBackend(setup, policy)
     batch = RolloutSource(setup, local).next(0, Cursor())
-    samples = with_made_up_rewards(setup, batch)
+    samples = with_made_up_advantages(setup, batch)
     with ours.watching():
         local.learn(samples)
     del local  # its optimiser's memory is needed
@@ -108,9 +108,13 @@ def _prompt_ids(setup: Setup, trl: TrlBackend, turns: Sequence[Turn], passes: Se
     view = setup.first_episode.view() if setup.first_episode else None
     messages = [chat.defused(message) for message in view.messages] if view else list(task.messages)
     images = view.images if view else task.images
-    if chat.templated and messages[-1]["role"] != "assistant":  # TRL cannot carry a reply on
+    tools = view.tools if view else ()
+    if (
+        chat.templated and any(map(text_of, messages)) and messages[-1]["role"] != "assistant"
+    ):  # TRL carries no reply on
+        trl.trl.tools = list(tools)
         (own,), *_ = trl.trl._tokenize_prompts([_with_images(chat.templated_messages(messages), images)])
-        wrong += tuple(own) != chat.render_messages(messages, images, task.place).ids
+        wrong += tuple(own) != chat.render_messages(messages, images, task.place, tools).ids
         detail += "; TRL also rendered the first prompt"
     return make_check("trl-prompt-ids", wrong, 0, detail)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from steadyrl.backends.local import LocalBackend
 from steadyrl.backends.probe import load_policy
-from steadyrl.core.episodes import Episode, Turn
+from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError, first_line
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.plan import make_plan
@@ -24,6 +24,7 @@ from steadyrl.core.results import Check, Verification
 from steadyrl.core.shape import Weights
 from steadyrl.core.text import counted
 from steadyrl.experiments.stock import stock_backward, stock_logprobs
+from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import sampler_gaps
 from steadyrl.learning.loss_scale import BACKOFF, FIRST_SCALE, backward_within_range
 from steadyrl.learning.micro_batches import Logprobs, MicroBatchRunner
@@ -34,9 +35,10 @@ from steadyrl.model.memory import device_bytes
 from steadyrl.model.merged_sequence import merge_turns
 from steadyrl.model.policy import Policy
 from steadyrl.model.precision import choose_device, choose_dtype
+from steadyrl.rollout.shared_state import SHARED_STATE_FIX, find_shared_state
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.setup import Setup
-from steadyrl.training.sources import RolloutBatch, RolloutSource, make_batch
+from steadyrl.training.sources import RolloutBatch, RolloutSource
 
 # The checks run on a small cut of a step, so that they take a minute or two on any model.
 MAX_NEW_TOKENS = 16
@@ -67,6 +69,7 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
             notify(finding)
 
     setup = replace(_cut_down(setup), notify=notify_unless_expected)
+    setup.tools.monitor.stops_for_shared_state = False  # here it is one of the checks
     checks, device = _checks(setup, against), choose_device(setup.recipe.model)
     if choose_dtype(setup.recipe, device, setup.info.config).itemsize > 2:
         return Verification(tuple(checks))
@@ -93,6 +96,8 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
     if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
         raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
     checks = list(_compare(policy, setup, compared))
+    if setup.tools.pool and not setup.tools.pool.spec.agent:
+        checks.append(_independent_workers(setup))
     if policy.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, compared, notify))
     checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
@@ -105,6 +110,15 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
         *checks,
         _export_and_reload(setup, policy),
     ]
+
+
+def _independent_workers(setup: Setup) -> Check:
+    pool = setup.tools.env
+    problem = find_shared_state(pool, setup.tools.monitor.played) if pool.spec.check_shared_state else None
+    detail = f"{problem} {SHARED_STATE_FIX}" if problem else "episodes replayed alone and beside another worker's"
+    if not pool.spec.check_shared_state:
+        detail = "not tried, since env.check_shared_state is false"
+    return make_check("independent-workers", int(problem is not None), 0, detail)
 
 
 def _export_and_reload(setup: Setup, policy: Policy) -> Check:
@@ -251,17 +265,19 @@ def _prompt_once(policy: Policy, recipe: Recipe, episodes: Sequence[Sequence[Tur
     return make_check("prompt-computed-once", abs(sum(calls) - needed), 0, f"{sum(calls)} tokens run, {needed} needed")
 
 
-def with_made_up_rewards(setup: Setup, batch: RolloutBatch) -> SampleBatch:
-    """A full step in which every group has something to teach, whatever the filter and the rewards made of it."""
-    scored = [
-        replace(
-            group,
-            episodes=tuple(_as_finished(episode, index % 2) for index, episode in enumerate(group.episodes, number)),
-            greedy=group.greedy and _as_finished(group.greedy, 0.5),
-        )
-        for number, group in enumerate(batch.sampled[: setup.plan.prompts_per_step])
-    ]
-    return make_batch(setup, scored, scored)[1]
+def with_made_up_advantages(setup: Setup, batch: RolloutBatch) -> SampleBatch:
+    """A full step in which every group has something to teach, whatever the filter and the rewards made of it.
+
+    Equal completions get the same sign. Otherwise they could cancel, and leave only rounding to be compared.
+    """
+    rollouts: list[Rollout] = []
+    for group in batch.sampled[: setup.plan.prompts_per_step]:
+        replies = [[turn.sampled_ids for turn in episode.turns] for episode in group.episodes]
+        for index, episode in enumerate(group.episodes):
+            sign = 1 if replies[index] == replies[0] else -1
+            finished = replace(episode, turns=tuple(replace(turn, stop_reason="stop") for turn in episode.turns))
+            rollouts.append(Rollout(finished, sign * (1 + len(rollouts) % 3 / 2) if episode.turns else None))
+    return SampleBatch([rollout.samples(number) for number, rollout in enumerate(rollouts)])
 
 
 def _count_work(setup: Setup, backend: LocalBackend, batch: RolloutBatch) -> Check:
@@ -270,7 +286,7 @@ def _count_work(setup: Setup, backend: LocalBackend, batch: RolloutBatch) -> Che
     groups = batch.sampled[: plan.prompts_per_step]
     updates: list[None] = []
     backend.optimizer.adam.register_step_post_hook(lambda *_: updates.append(None))
-    backend.learn(with_made_up_rewards(setup, batch))
+    backend.learn(with_made_up_advantages(setup, batch))
     prompts, rollouts = len({group.task.index for group in groups}), sum(len(group.episodes) for group in groups)
     surplus = max(0, len(batch.sampled) - plan.max_prompts_per_step) + max(0, batch.kept_groups - plan.prompts_per_step)
     planned = (plan.prompts_per_step, plan.rollouts_per_step, plan.updates_per_step)
@@ -279,11 +295,3 @@ def _count_work(setup: Setup, backend: LocalBackend, batch: RolloutBatch) -> Che
         f"counted {counted(prompts, 'prompt')}, {counted(rollouts, 'rollout')} and {counted(len(updates), 'update')}"
     )
     return make_check("plan-counted-work", difference, 0, detail)
-
-
-def _as_finished(episode: Episode, reward: float) -> Episode:
-    if not episode.turns:
-        return episode
-    return replace(
-        episode, reward=reward, play=None, turns=tuple(replace(turn, stop_reason="stop") for turn in episode.turns)
-    )

@@ -1,8 +1,9 @@
 """From rewards to advantages, over a whole step and before any split into updates or passes."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steadyrl.core.algorithm import Algorithm
 from steadyrl.core.episodes import Episode, Group
@@ -15,12 +16,22 @@ class Rollout:
 
     episode: Episode
     advantage: float | None
+    turn_advantages: tuple[float, ...] | None = None  # None where every turn has the episode's
 
     def samples(self, number: int) -> RolloutSamples:
-        """A reward is for the whole episode, so each of its tokens gets the same advantage."""
         if self.advantage is None:
             return ()
-        return make_samples(number, self.episode.turns, [self.advantage] * self.episode.sampled_tokens)
+        turns = self.episode.turns
+        by_turn = zip(turns, self.turn_advantages or [self.advantage] * len(turns), strict=True)
+        return make_samples(number, turns, [advantage for turn, advantage in by_turn for _ in turn.sampled_ids])
+
+
+@dataclass(frozen=True)
+class _Returns:
+    """Of one group: for each episode, the discounted return from each turn on. Empty for an unscored one."""
+
+    episodes: list[list[float]]
+    greedy: list[float]
 
 
 def overlong_penalty(tokens: int, max_tokens: int, buffer_tokens: int, factor: float) -> float:
@@ -29,7 +40,11 @@ def overlong_penalty(tokens: int, max_tokens: int, buffer_tokens: int, factor: f
 
 
 def estimate_advantages(
-    groups: Sequence[Group], algorithm: Algorithm, max_new_tokens: int, overlong_buffer_tokens: int
+    groups: Sequence[Group],
+    algorithm: Algorithm,
+    max_new_tokens: int,
+    overlong_buffer_tokens: int,
+    env_weight: float = 1.0,
 ) -> list[Rollout]:
     def shaped(episode: Episode | None) -> float | None:
         if episode is None or episode.reward is None:
@@ -39,17 +54,87 @@ def estimate_advantages(
             longest, max_new_tokens, overlong_buffer_tokens, algorithm.overlong_penalty
         )
 
-    rewards = [[shaped(episode) for episode in group.episodes] for group in groups]
+    def returns_of(episode: Episode | None) -> list[float]:
+        return discounted_returns(episode, shaped(episode), env_weight, algorithm.gamma)
+
+    episodes = [episode for group in groups for episode in group.episodes]
+    totals = [[shaped(episode) for episode in group.episodes] for group in groups]
+    advantages = _compare(totals, [shaped(group.greedy) for group in groups], algorithm)
+    rollouts = [
+        Rollout(episode, None if algorithm.mask_truncated and episode.truncated else advantage)
+        for episode, advantage in zip(episodes, advantages, strict=True)
+    ]
+    if algorithm.credit == "episode":
+        return rollouts
+    returns = [_Returns(list(map(returns_of, group.episodes)), returns_of(group.greedy)) for group in groups]
+    if algorithm.credit == "return":
+        by_turn = _against_the_same_turn(returns, algorithm)
+    else:
+        terms = (row for pair in zip(groups, returns, strict=True) for row in _against_the_same_state(*pair, algorithm))
+        by_turn = [
+            [(advantage or 0.0) + algorithm.turn_weight * term for term in row]
+            for advantage, row in zip(advantages, terms, strict=True)
+        ]
+    return [replace(rollout, turn_advantages=tuple(row)) for rollout, row in zip(rollouts, by_turn, strict=True)]
+
+
+def discounted_returns(episode: Episode | None, total: float | None, env_weight: float, gamma: float) -> list[float]:
+    """The last turn gets whatever of the `total` no earlier turn has earned, such as the recipe's rewards."""
+    if episode is None or total is None:
+        return []
+    exchanges = episode.play.exchanges[: len(episode.turns) - 1] if episode.play else ()
+    earlier = [env_weight * exchange.reward for exchange in exchanges]
+    returns = [round(total - sum(earlier), 12)]  # or rounding would tell equal returns apart
+    for reward in reversed(earlier):
+        returns.append(round(reward + gamma * returns[-1], 12))
+    return returns[::-1]
+
+
+def _compare(
+    rewards: Sequence[Sequence[float | None]], greedy: Sequence[float | None], algorithm: Algorithm
+) -> list[float | None]:
+    """Takes a row of rewards for each group, and returns all of their advantages in one list."""
     batch = _Spread.of([reward for row in rewards for reward in row])
-    rollouts = []
-    for group, row in zip(groups, rewards, strict=True):
+    advantages = []
+    for row, of_greedy in zip(rewards, greedy, strict=True):
         own = _Spread.of(row)
-        for episode, reward in zip(group.episodes, row, strict=True):
-            advantage = None
-            if reward is not None and not (algorithm.mask_truncated and episode.truncated):
-                advantage = _advantage(reward, own, batch, shaped(group.greedy), algorithm)
-            rollouts.append(Rollout(episode, advantage))
-    return rollouts
+        advantages += [None if one is None else _advantage(one, own, batch, of_greedy, algorithm) for one in row]
+    return advantages
+
+
+def _against_the_same_turn(groups: Sequence[_Returns], algorithm: Algorithm) -> list[list[float]]:
+    """An episode that is over counts with its last return, so a single reward at the end gives plain GRPO."""
+
+    def at(returns: list[float], turn: int) -> float | None:
+        return returns[min(turn, len(returns) - 1)] if returns else None
+
+    episodes = [returns for group in groups for returns in group.episodes]
+    by_turn = [
+        _compare(
+            [[at(returns, turn) for returns in group.episodes] for group in groups],
+            [at(group.greedy, turn) for group in groups],
+            algorithm,
+        )
+        for turn in range(max(map(len, episodes), default=0))
+    ]
+    return [[one[number] or 0.0 for one in by_turn[: len(returns)]] for number, returns in enumerate(episodes)]
+
+
+def _against_the_same_state(group: Group, returns: _Returns, algorithm: Algorithm) -> list[list[float]]:
+    """GiGPO's term (Feng et al., 2025): a turn against those of its group that answered the same observation."""
+    turns = []
+    for episode, values in zip(group.episodes, returns.episodes, strict=True):
+        states = [exchange.state for exchange in episode.play.exchanges] if episode.play else [""]
+        turns.append(list(zip(states, values, strict=False)))
+    by_state: dict[str, list[float]] = defaultdict(list)
+    for state, value in (turn for row in turns for turn in row):
+        by_state[state].append(value)
+    spreads = {state: _Spread.of(values) for state, values in by_state.items()}
+
+    def term(spread: _Spread, value: float) -> float:
+        return (value - spread.mean) / (1 if algorithm.scaling == "none" else spread.std + algorithm.std_epsilon)
+
+    return [[term(spreads[state], value) for state, value in row] for row in turns]
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
-from steadyrl.core.episodes import Images, Message, Prompt, Task, TokenIds, Turn, text_of
+from steadyrl.core.episodes import Images, Message, Prompt, Task, TokenIds, ToolCall, ToolSchema, Turn, text_of
 from steadyrl.core.errors import InputError, SteadyError, first_line
 from steadyrl.core.recipe import Data
 from steadyrl.model.image_reader import ImageSizeError
@@ -73,14 +75,17 @@ class Chat:
         room = None if self.context_tokens is None else self.context_tokens - new_tokens
         return min((limit for limit in (self._max_prompt_tokens, room) if limit is not None), default=None)
 
-    def trial(self, messages: Sequence[Message]) -> str:
-        """What the template makes of made-up messages. Empty if there is none, or if it refuses them."""
+    def trial(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), is_over: bool = False) -> str:
+        """What the template makes of these messages. Empty if there is none, or if it refuses them.
+
+        A conversation that `is_over` asks for no further reply.
+        """
         with suppress(Exception):
-            return self._templated_text(messages) if self.templated else ""
+            return self._templated_text(messages, tools, is_over) if self.templated else ""
         return ""
 
     def render(self, task: Task) -> Prompt:
-        return self.render_messages(self._as_written(task), task.images, task.place)
+        return self.render_messages(self._as_written(task), task.images, task.place, task.tools)
 
     def _as_written(self, task: Task) -> Sequence[Message]:
         """A task gives text to a tool call that had none. Some templates tell the two apart, and others need text."""
@@ -93,18 +98,27 @@ class Chat:
                 messages[at] |= {"content": None} if "content" in given else {}  # type: ignore[operator]
         return messages if self.trial(messages) else task.messages
 
-    def render_messages(self, messages: Sequence[Message], images: Images, place: str) -> Prompt:
+    def render_messages(
+        self, messages: Sequence[Message], images: Images, place: str, tools: Sequence[ToolSchema] = ()
+    ) -> Prompt:
         with self._rendering(place, images):
-            text = self._text(messages)
+            text = self._text(messages, tools)
             ids = self._encode(text, images)
         if self._adds_bos and ids[:1] != (self.tokenizer.bos_token_id,):
             return Prompt(self.tokenizer.bos_token + text, (self.tokenizer.bos_token_id, *ids), images)
         return Prompt(text, ids, images)
 
-    def extend(self, turn: Turn, messages: Sequence[Message], images: Images, place: str) -> Prompt:
-        """The next prompt of a transcript. The reply keeps its sampled ids, and only what follows it is encoded."""
+    def extend(
+        self, turn: Turn, messages: Sequence[Message], images: Images, place: str, calls: Sequence[ToolCall] = ()
+    ) -> Prompt:
+        """The next prompt of a transcript. The reply keeps its sampled ids, and only what follows it is encoded.
+
+        `calls` are those that the reply has made.
+        """
         with self._rendering(place, images):
-            if self.templated:
+            if calls:
+                text = self._text_after_calls(calls, messages)
+            elif self.templated:
                 _, found, text = self._text([*FIRST_TURN, *messages]).partition(ANSWERED)
                 if not found:
                     raise ValueError("the chat template leaves the assistant's replies out. Set env.context: fresh.")
@@ -115,6 +129,20 @@ class Chat:
         context = before.ids[-1:]  # without it, a SentencePiece decoder would drop a leading space
         spelled = self.replies.spell(context + reply)[len(self.replies.spell(context)) :]
         return Prompt(before.text + spelled + text, before.ids + reply + ids, before.images + images)
+
+    def _text_after_calls(self, calls: Sequence[ToolCall], messages: Sequence[Message]) -> str:
+        """From the end of the turn on. Llama 3's template takes one call a turn, so there one stands for all."""
+        marked = replace(calls[-1], arguments={"text": ANSWERED})
+        for shown in ([*(replace(call, arguments={}) for call in calls[:-1]), marked], [marked]):
+            reply = {"role": "assistant", "content": "", "tool_calls": [call.in_a_message() for call in shown]}
+            closing = self.trial([FIRST_TURN[0], reply], is_over=True).partition(ANSWERED)[2].rstrip()
+            if closing:
+                break
+        following = self._text([FIRST_TURN[0], reply, *messages]).partition(ANSWERED)[2]
+        ends = self.replies.turn_marks | {self.replies.spell([id_]) for id_ in self.stop_ids}
+        closing = next((closing.removesuffix(end) for end in ends if closing.endswith(end)), closing)
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(closing, following, strict=False))
+        return following[len(list(shared)) :]
 
     def _reply_before(self, turn: Turn, following: TokenIds) -> TokenIds:
         """The sampled ids, less any last tokens for which the template has its own end of a turn.
@@ -143,7 +171,7 @@ class Chat:
     def length_if_over(self, task: Task, max_tokens: int | None) -> str | None:
         """The prompt's length, images included, if it is over the limit. No more is tokenized than it takes to tell."""
         with self._rendering(task.place, task.images):
-            text = self._expanded(self._text(task.messages), task.images)
+            text = self._expanded(self._text(task.messages, task.tools), task.images)
         if max_tokens is None or (text.isascii() and len(text) + _TOKENS_BEYOND_BYTES <= max_tokens):
             return None
         characters = max(10_000, _CHARACTERS_PER_TOKEN * max_tokens)
@@ -178,8 +206,8 @@ class Chat:
         except Exception as error:  # a chat template raises what it likes
             raise InputError(f"{place}: cannot render the prompt: {first_line(error)}") from None
 
-    def _text(self, messages: Sequence[Message]) -> str:
-        text = self._templated_text(messages) if self.templated else self._plain_text(messages)
+    def _text(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        text = self._templated_text(messages, tools) if self.templated else self._plain_text(messages)
         text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
         if not text.strip():
             raise ValueError("it renders as nothing. Check data.chat_template.")
@@ -194,14 +222,15 @@ class Chat:
 
         return [{**one} if one.get("content") is None else {**one, "content": content(one)} for one in messages]
 
-    def _templated_text(self, messages: Sequence[Message]) -> str:
+    def _templated_text(self, messages: Sequence[Message], tools: Sequence[ToolSchema], is_over: bool = False) -> str:
         begun = messages[-1]["role"] == "assistant"  # the row starts the reply, and the model carries it on
+        arguments: dict[str, Any] = self._template_args | ({"tools": list(tools)} if tools else {})
         text = self.tokenizer.apply_chat_template(
             self.templated_messages(messages),
             tokenize=False,
             add_generation_prompt=not begun,
-            continue_final_message=begun,
-            **self._template_args,
+            continue_final_message=begun and not is_over,
+            **arguments,
         )
         return cast(str, text)
 

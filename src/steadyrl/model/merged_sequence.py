@@ -63,7 +63,7 @@ class MergedSequence:
         return [offset for offset, sampled in enumerate(self.loss_mask[len(self.prompt.ids) :], start=-1) if sampled]
 
 
-def _continues(prompt: Prompt, last: Turn) -> bool:
+def continues(prompt: Prompt, last: Turn) -> bool:
     """A reply's last token is predicted and not read, so the next prompt may show another in its place."""
     read = last.prompt.ids + last.sampled_ids[:-1]
     return len(prompt.ids) > len(read) and prompt.extends(read, last.prompt.images)
@@ -72,7 +72,7 @@ def _continues(prompt: Prompt, last: Turn) -> bool:
 def merge_turns(turns: Sequence[Turn]) -> list[MergedSequence]:
     runs: list[list[Turn]] = []
     for turn in turns:
-        if runs and _continues(turn.prompt, runs[-1][-1]):
+        if runs and continues(turn.prompt, runs[-1][-1]):
             runs[-1].append(turn)
         else:
             runs.append([turn])

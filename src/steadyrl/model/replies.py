@@ -59,7 +59,7 @@ class ReplyReader:
 
     def read(self, turn: Turn, stop_strings: Sequence[str] = ()) -> ParsedReply:
         ids = turn.sampled_ids if turn.sampled_ids[-1] in self._spoken_stop_ids else turn.spoken_ids
-        text = _up_to(self.spell([id_ for id_ in ids if id_ not in self._hidden_ids]), stop_strings)
+        text = up_to_stop_string(self.spell([id_ for id_ in ids if id_ not in self._hidden_ids]), stop_strings)
         message = self._parse(turn, stop_strings) if self._schema else None
         # Thinking in tags stays in the text, where rewards look for it. A channel's has no form that they know.
         has_channel = (
@@ -75,7 +75,11 @@ class ReplyReader:
             is_unspoken = turn.stop_reason == "stop" and turn.sampled_ids[-1] not in self._spoken_stop_ids
             end = self.spell(turn.sampled_ids[-1:]) if is_unspoken else ""
             parts = {key: value.removesuffix(end) if isinstance(value, str) else value for key, value in parsed.items()}
-            return {"role": "assistant", **parts, "content": _up_to(parts.get("content") or "", stop_strings)}
+            return {
+                "role": "assistant",
+                **parts,
+                "content": up_to_stop_string(parts.get("content") or "", stop_strings),
+            }
         return None
 
 
@@ -83,6 +87,6 @@ def _partner(tag: str) -> str:
     return tag.replace("/", "") if "/" in tag else f"{tag[0]}/{tag[1:]}"
 
 
-def _up_to(text: str, stop_strings: Sequence[str]) -> str:
+def up_to_stop_string(text: str, stop_strings: Sequence[str]) -> str:
     """The token that completes a stop string may go on past it."""
     return text[: min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=None)]

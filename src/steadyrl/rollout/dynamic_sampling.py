@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
-from steadyrl.core.episodes import Group
+from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
+from steadyrl.learning.advantages import discounted_returns
 
 GroupVerdict = Literal["mixed", "all_right", "all_wrong", "all_equal", "unscored"]
 
@@ -16,13 +18,28 @@ def judge_group(group: Group, recipe: Recipe) -> GroupVerdict:
     """By whether the task's own rewards differ, before any length penalty, and never by their mean."""
     name = recipe.algorithm.filter_reward
     scored = [episode for episode in group.episodes if episode.reward is not None]
-    distinct = {episode.reward if name is None else episode.rewards.get(name) for episode in scored} - {None}
+    distinct = {named_reward(episode, name) for episode in scored} - {None}
     if len(distinct) != 1:
         return "mixed" if distinct else "unscored"
+    if name is None and len({_credit(episode, recipe) for episode in scored}) > 1:
+        return "mixed"
     reward = distinct.pop() or 0.0
     if reward <= 0:
         return "all_wrong"
-    return "all_right" if reward >= (1 if name else recipe.full_marks) else "all_equal"
+    return "all_right" if reward >= (1 if name else recipe.full_marks_given(scored[0].rewards)) else "all_equal"
+
+
+def named_reward(episode: Episode, name: str | None) -> float | None:
+    """The total, or one reward. The reward for a failure stands in for all of them."""
+    return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
+
+
+def _credit(episode: Episode, recipe: Recipe) -> object:
+    """Under per-turn credit, equal totals still teach something if they were earned at different turns."""
+    if recipe.algorithm.credit == "episode" or recipe.env is None:
+        return None
+    returns = discounted_returns(episode, episode.reward, recipe.env.weight, recipe.algorithm.gamma)
+    return tuple(value for value, _ in groupby(returns))
 
 
 def explain_shortfall(

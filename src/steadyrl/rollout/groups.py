@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,14 +12,12 @@ from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Sampling
 from steadyrl.core.seeds import ReplySeed, Stream, start_seed
 from steadyrl.inference.engine import Engine
-from steadyrl.model.chat import Chat
 from steadyrl.model.packing import shared_prefix
-from steadyrl.rollout.env_monitor import EnvMonitor
 from steadyrl.rollout.episode import EpisodeRequest, EpisodeRunner
 from steadyrl.rollout.scoring import EarlyScores, score_early
+from steadyrl.rollout.slots import Slots
+from steadyrl.rollout.tools import RolloutTools
 from steadyrl.tasks.agents.episode_state import EpisodeState
-from steadyrl.tasks.agents.pool import EnvPool
-from steadyrl.tasks.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,6 @@ class RolloutRequest:
     with_greedy: bool = False
 
 
-@dataclass(frozen=True)
-class RolloutTools:
-    chat: Chat
-    scorer: Scorer
-    pool: EnvPool | None  # None where a task is answered in one turn
-    monitor: EnvMonitor
-
-
 class RolloutRound:
     """Episodes that start at once. With vLLM they advance on their own; a local engine works only in `result`."""
 
@@ -48,6 +39,9 @@ class RolloutRound:
         self._tools, self._plan, self._engine, self._request = tools, plan, engine, request
         self._ids = itertools.count()
         self._episodes: list[tuple[asyncio.Task[Episode], EpisodeState]] = []  # those in an environment
+        self._started = time.monotonic()
+        if tools.pool:
+            tools.pool.round_number += 1
         self.background = Background(self._run())
 
     def result(self) -> list[Group]:
@@ -57,7 +51,14 @@ class RolloutRound:
         finally:
             self.background.cancel()
         steps = self._request.steps_done, self._plan.steps
-        return [group for groups, early in parts for group in self._tools.scorer.score(groups, *steps, early)]
+        scored = [group for groups, early in parts for group in self._tools.scorer.score(groups, *steps, early)]
+        if self._tools.pool:
+            self._tools.monitor.look_for_shared_state(self._tools.pool, self.states, self._seconds)
+        return scored
+
+    @property
+    def states(self) -> list[EpisodeState]:
+        return [state for _, state in self._episodes]
 
     async def _run(self) -> list[tuple[list[Group], EarlyScores]]:
         """The groups, in the parts that rewards are called with."""
@@ -65,19 +66,19 @@ class RolloutRound:
         shown = [as_first_shown(task, tools) for task in request.tasks]
         prompts = [tools.chat.render(task) if task else None for task in shown]
         prefix = shared_prefix([prompt for prompt in prompts if prompt], tools.chat.image_ids)
-        runner = EpisodeRunner(self._engine, tools.chat, prefix, tools.pool, asyncio.Queue())
-        for slot in range(plan.env_workers):
-            runner.free_slots.put_nowait(slot)
+        slots = Slots(tools.pool, plan.env_workers) if tools.pool else None
+        runner = EpisodeRunner(self._engine, tools, prefix, slots, self._ids)
         parts = []
         async with asyncio.TaskGroup() as running:
             groups = [self._start_group(running, runner, *pair) for pair in zip(request.tasks, prompts, strict=True)]
-            if self._episodes:
-                running.create_task(self._monitor_environments())
+            if slots:
+                running.create_task(self._monitor_environments(running, slots))
             # A reward's deadline was chosen with a step in mind.
             per_part = max(1, plan.rollouts_per_step // request.group_size)
             for part in (groups[first : first + per_part] for first in range(0, len(groups), per_part)):
                 early = await score_early(tools.scorer, part, request.steps_done, plan.steps)
                 parts.append(([await group for group in part], early))
+        self._seconds = time.monotonic() - self._started
         return parts
 
     def _start_group(
@@ -92,8 +93,8 @@ class RolloutRound:
         for sample, sampling in members:
             start = pool.new_episode(task, start_seed(request.stream, task.index)) if pool else prompt
             assert start is not None
-            seed = ReplySeed((*request.stream, task.index), sample, turn=0 if pool else None)
-            episode = EpisodeRequest(start, seed, sampling, group_id, next(self._ids) if pool else None)
+            seed = ReplySeed((*request.stream, task.index), sample)
+            episode = EpisodeRequest(start, seed, sampling, group_id)
             episodes.append(running.create_task(runner.run(episode)))
             if isinstance(start, EpisodeState):
                 self._episodes.append((episodes[-1], start))
@@ -106,17 +107,25 @@ class RolloutRound:
 
         return running.create_task(gather())
 
-    async def _monitor_environments(self) -> None:
+    async def _monitor_environments(self, running: asyncio.TaskGroup, slots: Slots) -> None:
+        notify = self._tools.monitor.notify
+        watching = running.create_task(slots.watch(notify)) if self._tools.env.spec.instances else None
         for first in range(0, len(self._episodes), self._plan.env_workers):
             episodes, states = zip(*self._episodes[first : first + self._plan.env_workers], strict=True)
             await asyncio.wait(episodes)
             await on_main_thread(self._tools.monitor.report, states)
+        if watching:
+            watching.cancel()
+            await slots.report(notify)
 
 
 def as_first_shown(task: Task, tools: RolloutTools) -> Task | None:
     """In an environment, the task with its wording and as yet without an observation. None if that leaves nothing."""
     if tools.pool is None:
         return task
+    if tools.pool.spec.agent:  # it makes its own prompts
+        return None
     view = tools.pool.new_episode(task, seed=0).view()
     messages = tuple(map(tools.chat.defused, view.messages))
-    return replace(task, messages=messages, images=view.images) if any(map(text_of, messages)) else None
+    shown = replace(task, prompt="", messages=messages, images=view.images, tools=view.tools)
+    return shown if any(map(text_of, messages)) else None

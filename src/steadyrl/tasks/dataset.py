@@ -83,11 +83,10 @@ def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool 
     """Read and check every row once."""
     make_task = TaskMaker(data, source_folder(source), agent)
     doubts: dict[str, Finding] = {}
+    wanted = make_task.wanted_columns | ({"id"} if data.task_ids else set())
 
     def checked_tasks() -> Iterator[Task]:
-        for index, row in enumerate(
-            read_rows(source, data, make_task.wanted_columns, objects, agent, make_task.typed_columns)
-        ):
+        for index, row in enumerate(read_rows(source, data, wanted, objects, agent, make_task.typed_columns)):
             doubts.update({doubt.rule: doubt for doubt in reversed(row.doubts) if doubt.rule not in doubts})
             yield make_task(index, _shallow(row))
 
@@ -99,6 +98,20 @@ def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool 
         hint = did_you_mean(data.image_column, tasks.first_gaps)
         raise InputError(f"data.image_column is {data.image_column}, and {source} has no such column. {hint}")
     return tasks
+
+
+def with_task_ids(tasks: TaskSet, data: Data) -> TaskSet:
+    """Only those that `data.task_ids` names, if it names any."""
+    if not data.task_ids:
+        return tasks
+    wanted, known = set(data.task_ids), {str(task.columns["id"]) for task in tasks if "id" in task.columns}
+    missing = [one for one in data.task_ids if one not in known]
+    if missing:
+        hint = did_you_mean(missing[0], sorted(known)) or "Give the rows an `id` column."
+        raise InputError(f"data.task_ids has {missing[0]}, and no task of {data.train} has that id. {hint}")
+    chosen = TaskSet(task for task in tasks if str(task.columns.get("id")) in wanted)
+    chosen.doubts = tasks.doubts
+    return chosen
 
 
 def _shallow(row: Row) -> Row:

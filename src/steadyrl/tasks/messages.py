@@ -8,7 +8,7 @@ from steadyrl.core.episodes import Message, Task
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.recipe import Data
 from steadyrl.core.text import excerpt
-from steadyrl.tasks.agents.rules import check_agent_task
+from steadyrl.tasks.agents.rules import read_rules
 from steadyrl.tasks.cells import as_prompt
 from steadyrl.tasks.fillers import is_absent, without_padded_keys
 from steadyrl.tasks.placeholders import (
@@ -22,9 +22,9 @@ from steadyrl.tasks.placeholders import (
 )
 from steadyrl.tasks.row_template import RowTemplate, template_source
 from steadyrl.tasks.rows import Row, folded
+from steadyrl.tasks.task_folders import GOAL_COLUMNS
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_GOAL_COLUMNS = ("instruction", "goal", "name")
 _AGENT_COLUMNS = ("id", "seed", "page", "max_turns")  # enough to tell the header of a table without prompts
 
 
@@ -35,7 +35,7 @@ class TaskMaker:
         self._data, self._folder, self._agent = data, folder, agent
         self._template = None if data.template is None else RowTemplate(data.template)
         self._needs_prompt = not (agent or self._template)
-        self._prompt_columns = [data.prompt_column, *(_GOAL_COLUMNS if agent else ())]
+        self._prompt_columns = [data.prompt_column, *(GOAL_COLUMNS if agent else ())]
         self.wanted_columns = {*self._prompt_columns, *(_AGENT_COLUMNS if agent else ())}
         self.typed_columns = self._template.typed_variables - self.wanted_columns if self._template else set()
         if self._template:
@@ -78,7 +78,8 @@ class TaskMaker:
         if self._data.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._data.system_prompt})
         if self._agent:
-            check_agent_task(messages, columns)
+            read_rules(columns)  # for its errors
+            columns |= {"tools": shown["tools"]} if "tools" in columns else {}
         images = place_images(messages, _slots(messages, slots), given) if given or slots else []
         folder = Path(self._data.image_folder or row.folder or self._folder)
         columns.pop("prompt", None)

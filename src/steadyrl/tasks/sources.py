@@ -13,7 +13,8 @@ from steadyrl.tasks.fillers import frame_rows
 from steadyrl.tasks.json_rows import read_json
 from steadyrl.tasks.rows import Row
 from steadyrl.tasks.tables import read_table
-from steadyrl.tasks.yaml_rows import read_yaml, task_files
+from steadyrl.tasks.task_folders import TaskFolder
+from steadyrl.tasks.yaml_rows import read_yaml
 
 _FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
 
@@ -44,8 +45,9 @@ def read_rows(
         return _read_file(path, data, wanted, text_columns)
     if path.is_file():
         raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
-    if path.is_dir() and (files := task_files(path, agent)):
-        return (row for file in files for row in read_yaml(file, text_columns))
+    tasks = TaskFolder.find(path, data.prompt_column, agent) if path.is_dir() else None
+    if tasks:
+        return tasks.rows(text_columns)
     files = _text_files(source, data.subset)
     if files:
         return (row for file in files for row in _read_file(file, data, wanted, text_columns))

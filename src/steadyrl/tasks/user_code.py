@@ -12,6 +12,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
 
+FILE_MODULE_PREFIX = "steadyrl_reward_"
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
@@ -59,7 +60,7 @@ def import_holder(holder: str) -> ModuleType:
 
 
 def _import_file(path: str) -> ModuleType:
-    module = ModuleType("steadyrl_reward_" + hashlib.sha256(path.encode()).hexdigest()[:8])
+    module = ModuleType(FILE_MODULE_PREFIX + hashlib.sha256(path.encode()).hexdigest()[:8])
     module.__file__ = path
     sys.modules[module.__name__] = module  # dataclasses and pickle look a module up by name
     # Compiled from the source each time: cached bytecode can miss an edit made within the same second.

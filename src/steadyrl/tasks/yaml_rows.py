@@ -8,24 +8,11 @@ from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
-from steadyrl.core.recipe_file import DATA_SUFFIXES, TASK_SUFFIXES
 from steadyrl.core.text import excerpt, read_text
 from steadyrl.core.yaml_text import as_typed, parse_yaml
 from steadyrl.tasks.rows import Row, folded
 
 _SETTINGS = ("reward", "milestones", "options")  # that steadyrl itself reads, as numbers and switches
-
-
-def task_files(folder: Path, agent: bool = False) -> list[Path]:
-    """Empty for a dataset's folder, which may have a stray YAML file. An agent's tasks may have data beside them."""
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
-    )
-    if not agent and any(path.suffix.lower() in (*DATA_SUFFIXES, ".arrow") for path in files):
-        return []
-    return [path for path in files if path.suffix.lower() in TASK_SUFFIXES]
 
 
 def read_yaml(path: Path, text_columns: Collection[str]) -> Iterator[Row]:

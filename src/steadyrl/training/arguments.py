@@ -30,6 +30,13 @@ class Job:
     file: Path | None
 
 
+@dataclass(frozen=True)
+class _Factories:
+    """A dict of environment factories, which must not be taken for a section of the recipe."""
+
+    by_name: Mapping[str, Any]
+
+
 def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[str, Any], tokenizer: Any = None) -> Job:
     if not (tokenizer is None or hasattr(tokenizer, "apply_chat_template")):
         raise InputError(f"tokenizer is {excerpt(tokenizer)}. Pass a loaded tokenizer or processor.")
@@ -37,9 +44,27 @@ def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[s
     file = Path(source) if isinstance(source, str | os.PathLike) else None
     if file and RunFolder(file).holds_a_run:  # a run folder stands for its recipe
         file = file / "recipe.yaml"
+    sections = _with_trl_tools(sections)
     layers = [sections] if file or source is None else [source, sections]
     settings = [_settings(_plain(layer), objects) for layer in layers]
     return Job(load_recipe(file, [overrides] if isinstance(overrides, str) else overrides, settings), objects, file)
+
+
+def _with_trl_tools(sections: Mapping[str, Any]) -> Mapping[str, Any]:
+    """TRL's `tools` and `environment_factory` as an env section. As there, repeating a call ends nothing."""
+    rest = dict(sections)
+    tools, factory = rest.pop("tools", None), rest.pop("environment_factory", None)
+    if not tools and factory is None:
+        return rest
+    own = _plain(rest.get("env") or {})
+    if not isinstance(own, Mapping) or own.keys() & {"name", "agent"}:
+        raise InputError("tools and environment_factory take the place of env.name and env.agent. Remove those.")
+    if not (factory is None or callable(factory) or isinstance(factory, Mapping)):
+        raise InputError(f"environment_factory is {excerpt(factory)}. Pass the class, or a function that makes one.")
+    env: dict[str, Any] = {"tool_format": "native", "stuck_turns": 0} | ({"tools": tools} if tools else {})
+    if factory is not None:
+        env["name"] = _Factories(dict(factory)) if isinstance(factory, Mapping) else factory
+    return rest | {"env": env | dict(own)}
 
 
 def _plain(value: Any) -> Any:
@@ -62,6 +87,8 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
             if data[key] is not None and not isinstance(data[key], str):
                 objects[f"{FROM_PYTHON}:{key}"] = _rows(data[key], key)
                 data[key] = f"{FROM_PYTHON}:{key}"
+    if settings.get("rewards", ()) is None:
+        del settings["rewards"]
     if "rewards" in settings:
         entries = settings["rewards"] if isinstance(settings["rewards"], list | tuple) else [settings["rewards"]]
         settings["rewards"] = [_reward(_plain(entry), objects) for entry in entries]
@@ -117,8 +144,10 @@ def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             "env is one instance, and each episode needs its own. Pass the class, or a function that makes one."
         )
-    if callable(name):
-        env["name"] = _stand_in(name, objects)
+    if callable(name) or isinstance(name, _Factories):
+        env["name"] = _stand_in(name.by_name if isinstance(name, _Factories) else name, objects)
+    if callable(env.get("agent")):
+        env["agent"] = _stand_in(env["agent"], objects)
     if "tools" in env:
         tools = env["tools"] if isinstance(env["tools"], list | tuple) else [env["tools"]]
         env["tools"] = [_stand_in(tool, objects) if callable(tool) else _plain(tool) for tool in tools]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from steadyrl.core.episodes import Group, Prompt
-from steadyrl.core.errors import InputError, StopTraining
+from steadyrl.core.episodes import Group, Prompt, Task
+from steadyrl.core.errors import InputError, StopTraining, did_you_mean
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe, Run
@@ -54,11 +55,17 @@ class Callback:
     def on_model_plan(self, model_plan: ModelPlan) -> None:
         """The weights are about to load."""
 
-    def on_model_loaded(self, trained: TrainedWeights) -> None:
-        """The weights have loaded."""
+    def on_model_loaded(self, model: Any, tokenizer: Any) -> None:
+        """`model` is the transformers model that is being trained, with any adapter set into it."""
+
+    def on_weights_counted(self, trained: TrainedWeights) -> None:
+        """Says which of the loaded weights are trained."""
 
     def on_start(self, folder: Path, steps_done: int) -> None:
         """Training is about to begin, or to resume after `steps_done` steps."""
+
+    def on_before_collect(self, step: int, task: Task) -> None:
+        """This task's group is about to be sampled. It comes for all groups of a round before any of them starts."""
 
     def on_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         """A step's groups are scored, and not yet learned from. Those that dynamic sampling drops are included."""
@@ -87,6 +94,15 @@ class Callbacks:
                 raise InputError(
                     f"{excerpt(callback)} is not a callback. Pass an instance of a steadyrl.Callback subclass."
                 )
+
+        events = [name for name in vars(Callback) if name.startswith("on_")]
+        for callback in self._callbacks:
+            for name in (name for name in dir(callback) if name.startswith("on_") and name not in events):
+                message = f"{type(callback).__name__}.{name} is none of steadyrl's events, and is never called."
+                self.notify(Finding("unknown-event", "warning", message, did_you_mean(name, events)))
+
+    def announce_group(self, step: int, task: Task) -> None:
+        self.tell(lambda callback: callback.on_before_collect(step, task))
 
     def add(self, callback: Callback) -> None:
         self._callbacks.append(callback)

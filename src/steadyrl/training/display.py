@@ -76,7 +76,7 @@ class Display(Printer):
             tower = "trained" if self._recipe.model.trains_tower else "frozen: each image is encoded once"
             self._plan_line("vision tower", tower)
         characters = self._recipe.run.shown_prompt_characters
-        if characters:
+        if characters and not (self._recipe.env and self._recipe.env.agent):  # an agent makes its own prompts
             sizes = counted(len(prompt.ids), "token") + f", {counted(len(prompt.images), 'image')}" * bool(
                 prompt.images
             )
@@ -85,7 +85,7 @@ class Display(Printer):
             self.say(both_ends(prompt.text, characters, advice).removesuffix("\n"), "cyan")
         self.say()
 
-    def on_model_loaded(self, trained: TrainedWeights) -> None:
+    def on_weights_counted(self, trained: TrainedWeights) -> None:
         share = "all" if trained.count == trained.total else f"{trained.count:,} of"
         where = f", by an adapter on {', '.join(trained.adapted)}" if trained.adapted else ""
         self.say(f"Trained: {share} {trained.total:,} weights{where}")
@@ -175,6 +175,7 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
     adapter = f", LoRA of rank {model.lora.rank}" if model.lora else f", with {model.adapter}" if model.adapter else ""
     epochs = f", over {plan.epochs_per_step} epochs of its rollouts" if plan.epochs_per_step > 1 else ""
     kl = f"KL {algorithm.kl_coef:g} ({algorithm.kl_estimator})" if algorithm.kl_coef else "no KL"
+    credit = f", {algorithm.credit} credit with gamma {algorithm.gamma:g}" if algorithm.credit != "episode" else ""
     return [
         ("model", model.name + adapter),
         ("tasks", f"{plan.tasks:,} ({counted(plan.steps_per_epoch, 'step')} an epoch)"),
@@ -186,10 +187,14 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
         (
             "rewards",
             ", ".join(
-                ["the environment's"] * bool(recipe.env and recipe.env.name) + [*map(_reward_label, recipe.rewards)]
+                ["the environment's"] * bool(recipe.env and recipe.env.has_own_reward)
+                + [*map(_reward_label, recipe.rewards)]
             ),
         ),
-        ("algorithm", f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}"),
+        (
+            "algorithm",
+            f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}{credit}",
+        ),
         ("clip range", clip),
         *([("constraint", _constraint_label(recipe.sampling.constraint))] if recipe.sampling.constraint else []),
         *([("devices", _devices_label(recipe))] if recipe.run.devices > 1 else []),
@@ -214,7 +219,9 @@ def _constraint_label(constraint: Constraint | str) -> str:
 
 
 def _env_label(env: EnvSpec, plan: Plan) -> str:
-    source = ", ".join(PurePath(name).name if name.startswith("/") else name for name in env.tools or [str(env.name)])
+    names = [*filter(None, (env.name, env.agent)), *env.tools, *("an MCP server" for _ in env.mcp)]
+    source = ", ".join(PurePath(name).name if name.startswith("/") else name for name in names) or "the rows' tools"
+    source += " in the model's own format" * env.is_native + " through an OpenAI-compatible endpoint" * bool(env.agent)
     return (
         f"{source}; {plan.env_workers} at a time; {counted(env.max_turns, 'turn')} at most, unless a task sets its own"
     )

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from steadyrl.core.episodes import Group
@@ -11,6 +11,7 @@ from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, Example
 from steadyrl.inference.engine import Engine
+from steadyrl.rollout.dynamic_sampling import named_reward
 from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.training.records import mean, reward_means
@@ -28,9 +29,8 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | None) -> tuple[Evaluation, list[Group]]:
     """Also returns the first few groups, for the log."""
     recipe, samples = setup.recipe, setup.recipe.eval.samples_per_task
-    pass_on, pass_reward = recipe.eval.pass_on, recipe.eval.pass_reward
-    if pass_reward is None:
-        pass_reward = 1 - 1e-9 if pass_on else recipe.full_marks
+    pass_on = recipe.eval.pass_on
+    pass_reward = _pass_reward(recipe, {})
     totals: list[float] = []
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     task_means: list[float] = []
@@ -53,11 +53,15 @@ def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | No
             if value is not None:
                 named[name].append(value)
         totals += rewards
-        judged = [one.rewards[pass_on] for one in group.episodes if pass_on in one.rewards] if pass_on else rewards
-        passed = [reward >= pass_reward for reward in judged if reward is not None]
+        passed = []
+        for episode in group.episodes:
+            judged = named_reward(episode, pass_on)
+            if judged is not None:
+                pass_reward = _pass_reward(recipe, episode.rewards) if episode.rewards else pass_reward
+                passed.append(judged >= pass_reward)
         for k in (k for k in ks if k <= len(passed)):
             passes[k].append(pass_at_k(len(passed), sum(passed), k))
-    if _cannot_pass(recipe, totals):
+    if _cannot_pass(recipe, totals, pass_reward):
         message = (
             f"pass@k counts an answer whose total reaches {pass_reward:g}, the sum of the rewards' weights. "
             f"The best total was {max(totals):g}, so it is 0."
@@ -89,8 +93,14 @@ def _scored_groups(setup: Setup, engine: Engine, tasks: TaskSet, steps_done: int
         yield from RolloutRound(setup.tools, setup.plan, engine, request).result()
 
 
-def _cannot_pass(recipe: Recipe, totals: list[float]) -> bool:
+def _pass_reward(recipe: Recipe, rewards: Mapping[str, float | None]) -> float:
+    if recipe.eval.pass_reward is not None:
+        return recipe.eval.pass_reward
+    return 1 - 1e-9 if recipe.eval.pass_on else recipe.full_marks_given(rewards)
+
+
+def _cannot_pass(recipe: Recipe, totals: list[float], full_marks: float) -> bool:
     """A single reward is suspected only if most answers have reached its best value."""
     best, is_chosen = max(totals, default=0.0), recipe.eval.pass_on or recipe.eval.pass_reward is not None
     is_suspect = len(recipe.reward_weights) > 1 or 2 * totals.count(best) > len(totals)
-    return not is_chosen and 0 < best < recipe.full_marks and is_suspect
+    return not is_chosen and 0 < best < full_marks and is_suspect

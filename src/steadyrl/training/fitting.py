@@ -11,7 +11,10 @@ from steadyrl.model.chat_checks import RowChecker
 from steadyrl.model.info import ModelInfo
 from steadyrl.model.network import read_shape
 from steadyrl.model.quantization import require_bitsandbytes
-from steadyrl.rollout.groups import RolloutTools, as_first_shown
+from steadyrl.rollout.groups import as_first_shown
+from steadyrl.rollout.tools import RolloutTools
+from steadyrl.tasks.agents.lookup import LIBRARIES
+from steadyrl.tasks.agents.rules import read_rules
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 
@@ -75,6 +78,29 @@ def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_token
     message = f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}"
     notify(Finding("rows-dropped", "warning", message))
     return TaskSet(task for task in tasks if task.index not in dropped)
+
+
+def doubts_about_rows(tasks: TaskSet, recipe: Recipe) -> list[Finding]:
+    """About columns that look as if steadyrl would act on them, where it would not."""
+    env, findings = recipe.env, []
+    if '"parameters"' in str(tasks[0].columns.get("tools")).replace("'", '"') and not (
+        env and (env.is_native or env.agent)
+    ):
+        message = f"{tasks[0].place}: the row has the schemas of tools, which the model is not shown."
+        findings.append(Finding("row-tools-unused", "warning", message, "Set env.tool_format: native."))
+    if env is None or "milestones" not in tasks.first_gaps:
+        return findings
+    can_report = not (env.agent or str(env.name).partition(":")[0] in LIBRARIES)
+    for task in tasks:
+        for milestone in (one for one in read_rules(task.columns).milestones if one.pattern is None):
+            subject = f"{task.place}: the milestone {milestone.name}"
+            if not can_report:
+                raise InputError(f"{subject} has no pattern, and this env reports none by name. Give it a pattern.")
+            if milestone.unread_keys:
+                message = f"{subject} has `{milestone.unread_keys[0]}`, which steadyrl does not evaluate."
+                fix = "It scores 0 unless your environment checks it and names it in Observation.milestones."
+                return [*findings, Finding("milestone-not-evaluated", "warning", message, fix)]
+    return findings
 
 
 def doubts_about_images(tasks: TaskSet, recipe: Recipe, shows_images: bool) -> list[Finding]:

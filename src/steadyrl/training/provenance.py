@@ -26,6 +26,9 @@ from steadyrl.training.setup import Setup
 _LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
 _HARMLESS = (*HARMLESS_KEYS["resources"], *HARMLESS_KEYS["none"])
 _HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate", "overlap")
+_ENV_KEYS_SINCE_FORMAT_3 = (
+    *("agent", "mcp", "tool_format", "max_tool_rounds", "max_episode_tokens", "timeout_reward", "crash_reward"),
+)
 _MODEL_FILE = re.compile(
     r"(\w*config|special_tokens_map|added_tokens|vocab)\.json|(tokenizer|chat_template|merges|spiece)\.\w+"
     r"|.*\.safetensors|(pytorch|adapter)_model.*\.bin|(modeling|configuration|tokenization)_.*\.py"
@@ -42,6 +45,10 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     env = dumped["env"]
     if env:
         env["name"], env["tools"] = env["name"] and _by_content(env["name"]), list(map(_by_content, env["tools"]))
+        env["agent"] = env["agent"] and _by_content(env["agent"])
+        for key in _ENV_KEYS_SINCE_FORMAT_3:  # an older run must find its settings, and its evaluations, unchanged
+            if env[key] in (None, []):
+                del env[key]
     settings = {key: value for key, value in flatten(dumped).items() if not key.startswith(_HARMLESS)}
     settings["data.train"] = f"{len(setup.tasks)} rows with content {setup.tasks.fingerprint}"
     for key in ("data.template", "data.chat_template"):

@@ -9,8 +9,10 @@ from typing import Any, get_args
 from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Ending, Episode, Group, Play
 from steadyrl.core.images import ImageRef
+from steadyrl.core.text import without_secrets
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import UpdateMetrics
+from steadyrl.model.merged_sequence import merge_turns
 from steadyrl.training.sources import RolloutBatch
 
 
@@ -88,29 +90,48 @@ def logged_images(groups: Sequence[Group]) -> dict[str, bytes]:
 
 
 def episode_records(step: int, groups: Sequence[Group], rollouts: Sequence[Rollout] = ()) -> Iterator[dict[str, Any]]:
-    advantages = {id(rollout.episode): rollout.advantage for rollout in rollouts}
+    learned = {id(rollout.episode): rollout for rollout in rollouts}
     for group in groups:
         for sample, episode in enumerate(group.episodes):
-            yield {
-                "step": step,
-                "task": group.task.index,
-                "sample": sample,
-                "prompt": episode.turns[0].prompt.text if episode.turns else None,
-                "completion": episode.text,
-                "outcome": episode.outcome,
-                "reward": episode.reward,
-                "rewards": dict(episode.rewards),
-                "notes": dict(episode.notes),
-                "advantage": advantages.get(id(episode)),
-                **({"play": asdict(episode.play)} if episode.play else {}),
-                "turns": [
-                    {
-                        "prompt_ids": turn.prompt.ids,
-                        "images": [image_name(image) for image in turn.prompt.images],
-                        "sampled_ids": turn.sampled_ids,
-                        "logprobs": [round(value, 6) for value in turn.logprobs],
-                        "stop_reason": turn.stop_reason,
-                    }
-                    for turn in episode.turns
-                ],
-            }
+            record = _episode_record(learned.get(id(episode)) or Rollout(episode, None))
+            yield {"step": step, "task": group.task.index, "sample": sample, **record}
+
+
+def _episode_record(rollout: Rollout) -> dict[str, Any]:
+    episode = rollout.episode
+    record: dict[str, Any] = {
+        "prompt": episode.turns[0].prompt.text if episode.turns else None,
+        "completion": episode.text,
+        "outcome": episode.outcome,
+        "reward": episode.reward,
+        "rewards": dict(episode.rewards),
+        "notes": dict(episode.notes),
+        "advantage": rollout.advantage,
+    }
+    turns: list[dict[str, Any]] = [
+        {
+            "prompt_ids": turn.prompt.ids,
+            "images": [image_name(image) for image in turn.prompt.images],
+            "sampled_ids": turn.sampled_ids,
+            "logprobs": [round(value, 6) for value in turn.logprobs],
+            "stop_reason": turn.stop_reason,
+        }
+        for turn in episode.turns
+    ]
+    if episode.play is None:
+        return record | {"turns": turns}
+    for turn, advantage in zip(turns, rollout.turn_advantages or (), strict=False):
+        turn["advantage"] = advantage
+    # An environment may show the model a secret. The ids would spell it too, so they go with it.
+    seen = "\n".join([*(one.turns[-1].prompt.text for one in merge_turns(episode.turns)), episode.text])
+    if without_secrets(seen) != seen:
+        turns = [turn | {"prompt_ids": [], "sampled_ids": [], "is_masked": True} for turn in turns]
+    return _masked(record | {"play": asdict(episode.play)}) | {"turns": turns}  # type: ignore[no-any-return]
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_masked, value))
+    return without_secrets(value) if isinstance(value, str) else value

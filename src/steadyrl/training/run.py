@@ -80,7 +80,9 @@ class TrainingRun(Callback):
         with self._stop.listening():
             try:
                 trained = _trained_weights(self._backend.policy)
-                self._callbacks.tell(lambda callback: callback.on_model_loaded(trained))
+                model, tokenizer = self._backend.policy.network.model, self._setup.chat.tokenizer
+                self._callbacks.tell(lambda callback: callback.on_model_loaded(model, tokenizer))
+                self._callbacks.tell(lambda callback: callback.on_weights_counted(trained))
                 self._callbacks.tell(lambda callback: callback.on_start(self._folder.path, self.progress.steps_done))
                 yield
             except Interrupted as stop:
@@ -193,7 +195,7 @@ class TrainingRun(Callback):
         return step
 
     def _best_step(self) -> int | None:
-        scored = [(one.reward, -one.step) for one in self._evaluations if one.step and one.reward is not None]
+        scored = [(one.rank, -one.step) for one in self._evaluations if one.step and one.reward is not None]
         return -max(scored)[1] if scored else None
 
     def _save(self) -> None:

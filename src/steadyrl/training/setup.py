@@ -1,6 +1,6 @@
 """Everything that is read and checked before the weights load, the cheapest first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from steadyrl.backends.config import BackendConfig
 from steadyrl.core.concurrency import Background
+from steadyrl.core.episodes import Prompt, Task, text_of
 from steadyrl.core.errors import InputError
 from steadyrl.core.plan import Plan, make_plan
 from steadyrl.core.recipe import Constraint, Recipe
 from steadyrl.core.seeds import start_seed, training_stream
 from steadyrl.tasks.agents.episode_state import EpisodeState
 from steadyrl.tasks.agents.pool import EnvPool
-from steadyrl.tasks.dataset import TaskSet, load_tasks
+from steadyrl.tasks.dataset import TaskSet, load_tasks, with_task_ids
 from steadyrl.tasks.rewards.scorer import Scorer
 from steadyrl.training.callbacks import Callbacks, ModelPlan
 
 if TYPE_CHECKING:
-    from steadyrl.rollout.groups import RolloutTools
+    from steadyrl.rollout.tools import RolloutTools
 
 TRIAL_RESETS = 3
 
@@ -30,13 +31,14 @@ class Setup(BackendConfig):
     eval_tasks: TaskSet | None
     tools: "RolloutTools"
     first_episode: EpisodeState | None  # it has been reset, and not played
+    announce_group: Callable[[int, Task], None]  # takes the step
 
 
 @contextmanager
 def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, trains: bool = True) -> Iterator[Setup]:
     """Rewards and environments live for as long as this block. Unless it `trains`, the tasks are for evaluation."""
     data, env, notify = recipe.data, recipe.env, callbacks.notify
-    tasks = load_tasks(data.train, data, objects, agent=env is not None)
+    tasks = with_task_ids(load_tasks(data.train, data, objects, agent=env is not None), data)
     eval_tasks = load_tasks(data.eval, data, objects, agent=env is not None) if data.eval else None
     if trains and eval_tasks is None and recipe.eval.every:
         raise InputError(f"eval.every is {recipe.eval.every}, but there are no held-out tasks. Set data.eval.")
@@ -47,8 +49,8 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         scorer.admit(tasks, data.train)
         if eval_tasks is not None:
             scorer.admit(eval_tasks, str(data.eval))
-        pool = running.enter_context(closing(EnvPool(env, objects))) if env else None
-        episode = _first_episode(recipe, pool, tasks) if pool else None
+        pool = running.enter_context(closing(EnvPool(env, objects, scorer.takes_environments))) if env else None
+        episode = _first_episode(recipe, pool, tasks) if pool and not pool.spec.agent else None
         if trains and data.overlong == "error":  # no row will be dropped, so the plan need not wait for torch
             _announce(recipe, plan, callbacks)
 
@@ -58,10 +60,11 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         from steadyrl.model.chat_checks import doubts_about_template
         from steadyrl.model.info import read_model_info
         from steadyrl.model.precision import choose_device, choose_dtype, dtype_name
+        from steadyrl.rollout.endpoint.server import EndpointServer
         from steadyrl.rollout.env_monitor import EnvMonitor
         from steadyrl.rollout.episode import render_view
-        from steadyrl.rollout.groups import RolloutTools
-        from steadyrl.training.fitting import doubts_about_images, doubts_about_model, fitting_tasks
+        from steadyrl.rollout.tools import RolloutTools
+        from steadyrl.training.fitting import doubts_about_images, doubts_about_model, doubts_about_rows, fitting_tasks
 
         device = choose_device(recipe.model)
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
@@ -70,7 +73,10 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         model_doubts = doubts_about_model(recipe, info, dtype, trains)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
         doubts = [*model_doubts, *tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
-        tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify))
+        server = running.enter_context(closing(EndpointServer())) if env and env.agent else None
+        tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify), server)
+        if env and env.is_native:
+            tools.tool_calls.require_tools()
         sampling = recipe.sampling if trains else recipe.eval_sampling
         tasks = fitting_tasks(tasks, recipe, tools, sampling.max_new_tokens, notify)
         if eval_tasks is not None:
@@ -79,20 +85,27 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
             plan = make_plan(recipe, len(tasks))
             _announce(recipe, plan, callbacks)
 
-        doubts += doubts_about_template(chat, recipe, keeps_transcripts=bool(pool and pool.style.transcript))
+        has_user_turns = bool(pool and pool.style.transcript and not (pool.spec.agent or pool.spec.is_native))
+        doubts += doubts_about_template(chat, recipe, keeps_transcripts=has_user_turns)
+        doubts += doubts_about_rows(tasks, recipe)
         doubts += doubts_about_images(tasks, recipe, bool(shows_images)) if info.images else ()
         for finding in doubts:
             notify(finding)
         constraint = _constraint(recipe, pool)
         grammar = Grammar(constraint, info, chat.stop_ids) if constraint else None
 
-        first_prompt = render_view(chat, episode, ()) if episode else chat.render(tasks[0])
+        if episode:
+            first_prompt = render_view(chat, episode, ())
+        else:  # for an agent this is a guess, and its row may have no prompt
+            first_prompt = chat.render(tasks[0]) if any(map(text_of, tasks[0].messages)) else Prompt("", ())
         plain_reason = info.plain_reason if recipe.memory.share_prefix else "memory.share_prefix is false"
         precision = f"{dtype}, with a 4-bit base" if info.is_quantized else dtype
         model_plan = ModelPlan(str(device), precision, plain_reason, first_prompt, info.images is not None)
         callbacks.tell(lambda callback: callback.on_model_plan(model_plan))
         vllm = running.enter_context(closing(VllmEngine(recipe, info, chat, notify))) if recipe.vllm else None
-        yield Setup(recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode)
+        yield Setup(
+            recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode, callbacks.announce_group
+        )
 
 
 def _announce(recipe: Recipe, plan: Plan, callbacks: Callbacks) -> None:
@@ -103,14 +116,16 @@ def _announce(recipe: Recipe, plan: Plan, callbacks: Callbacks) -> None:
 
 def _first_episode(recipe: Recipe, pool: EnvPool, tasks: TaskSet) -> EpisodeState:
     """A real reset, which finds a broken environment early and gives the first prompt."""
-    for position in islice(cycle(range(len(tasks))), TRIAL_RESETS):
+    slots = range(len(pool.spec.instances) or 1)
+    attempts = [(slot, position) for position in islice(cycle(range(len(tasks))), TRIAL_RESETS) for slot in slots]
+    for slot, position in attempts:
         task = tasks[position]
         episode = pool.new_episode(task, start_seed(training_stream(recipe.run.seed, 1), task.index))
-        episode.begin(Background(pool.call(0, episode.reset)).result())
+        episode.begin(Background(pool.call(slot, episode.reset)).result())
         if episode.ending is None:
             return episode
     raise InputError(
-        f"The environment {episode.play().error}, on {task.place}. It failed to reset {TRIAL_RESETS} times."
+        f"The environment {episode.play().error}, on {task.place}. It failed to reset {len(attempts)} times."
     )
 
 

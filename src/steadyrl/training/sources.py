@@ -85,11 +85,14 @@ class RolloutSource:
             steps_done=steps_done,
             with_greedy=recipe.algorithm.baseline == "greedy",
         )
+        for task in request.tasks:
+            setup.announce_group(steps_done + 1, task)
         return RolloutRound(setup.tools, setup.plan, self._backend.engine, request)
 
 
 def make_batch(setup: Setup, kept: Sequence[Group], sampled: Sequence[Group]) -> tuple[list[Rollout], SampleBatch]:
     recipe, buffer_tokens = setup.recipe, setup.plan.overlong_buffer_tokens
-    rollouts = estimate_advantages(kept, recipe.algorithm, recipe.sampling.max_new_tokens, buffer_tokens)
+    env_weight = recipe.env.weight if recipe.env else 1.0
+    rollouts = estimate_advantages(kept, recipe.algorithm, recipe.sampling.max_new_tokens, buffer_tokens, env_weight)
     witness = next((turn for group in sampled for episode in group.episodes for turn in episode.turns), None)
     return rollouts, SampleBatch([rollout.samples(number) for number, rollout in enumerate(rollouts)], witness)

@@ -8,7 +8,9 @@ from pydantic import ValidationError
 from trl import GRPOConfig
 
 from steadyrl.backends.trl.own_config import BATCH_SIZES, CHECKPOINTING, OwnConfig
+from steadyrl.core.agent import MAX_TURNS
 from steadyrl.core.algorithm import TRL_LOSS_TYPES
+from steadyrl.core.errors import InputError
 from steadyrl.core.fields import flatten
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
@@ -19,7 +21,7 @@ from steadyrl.core.text import counted, excerpt
 def adopt(recipe: Recipe, own: OwnConfig, *further: dict[str, dict[str, Any]]) -> tuple[Recipe, list[Finding]]:
     """The recipe with all that the config decides, and what is worth saying about that."""
     values = recipe.model_dump()
-    for layer in (_as_recipe(recipe, own.config), _where_it_decides(recipe, own), *further):
+    for layer in (_as_recipe(recipe, own.config), _tool_limits(recipe, own), _where_it_decides(recipe, own), *further):
         for section, settings in layer.items():
             values[section] |= settings
     try:
@@ -59,6 +61,20 @@ def small_dataset(config: GRPOConfig, tasks: int) -> Finding | None:
 
 def updates_per_step(config: GRPOConfig) -> int:
     return int(config.num_iterations * config.steps_per_generation // config.gradient_accumulation_steps)
+
+
+def _tool_limits(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any]]:
+    """TRL bounds all of an episode's turns and results by max_completion_length, and their number only if asked."""
+    env, rounds = recipe.env, own.config.max_tool_calling_iterations
+    if env is None or not env.is_native:
+        if rounds is not None:
+            raise InputError("max_tool_calling_iterations acts on native tools alone. Use env.max_turns.")
+        return {}
+    tokens = own.config.max_completion_length
+    limits = {"max_tool_rounds": rounds, "max_episode_tokens": tokens, "max_turns": MAX_TURNS if tokens else None}
+    return {
+        "env": {key: value for key, value in limits.items() if value is not None and key not in env.model_fields_set}
+    }
 
 
 def _as_recipe(recipe: Recipe, config: GRPOConfig) -> dict[str, dict[str, Any]]:

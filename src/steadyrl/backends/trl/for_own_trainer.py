@@ -23,7 +23,6 @@ _REFUSED = {
     **dict.fromkeys(("fsdp", "deepspeed"), "run.devices and memory.shard spread a run over devices"),
     "repetition_penalty": "the loss would not see the distribution that was sampled",
     "vllm_structured_outputs_regex": "sampling.constraint constrains replies",
-    "max_tool_calling_iterations": "env.max_turns limits an episode",
     "load_best_model_at_end": "the run folder's `best` links to that checkpoint",
     "resume_from_checkpoint": "resume=True continues a run",
     "hub_revision": "the model is pushed to the main branch",

@@ -38,7 +38,6 @@ _REFUSED = {
     "model_init_kwargs": "the recipe's model section loads the model",
     "reward_weights": "each of the recipe's rewards has its own weight",
     "multi_objective_aggregation": "the recipe's rewards are summed",
-    "max_tool_calling_iterations": "env.max_turns limits an episode",
     "sync_ref_model": "the reference is always the starting policy",
     "neftune_noise_alpha": _UNCORRECTED,
     "eval_strategy": "the recipe's eval section runs evaluations",

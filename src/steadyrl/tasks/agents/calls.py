@@ -1,6 +1,7 @@
 """Finds calls such as `search("tea", limit=3)` in a model's reply, or their JSON form. Nothing is ever evaluated."""
 
 import ast
+import difflib
 import json
 import re
 import warnings
@@ -12,6 +13,17 @@ from typing import Any
 MAX_CALL_CHARACTERS = 100_000
 _TOKENS = re.compile(r"""\"\"\".*?\"\"\"|"(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[()]""", re.DOTALL)
 _JSON_NAME_KEYS = ("name", "action", "action_type", "tool", "type")
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'""", re.DOTALL)
+_ESCAPE = re.compile(r"""\\(?:([\\"'])|([ntrbf/\n]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})|.)""", re.DOTALL)
+# A drive, a variable or a dot before a single backslash; or a backslash and then a file's name.
+_WINDOWS_PATH = re.compile(r"""(\b[A-Za-z]:|%\w+%|[\s"']\.\.?)\\\w|^.[\w -]+(\\[\w -]+)+\.[A-Za-z]\w{1,3}.$""")
+# What a call looks like in the formats of chat templates, and in JSON that does not parse.
+_OTHER_FORMAT = re.compile(
+    r"<\|?(tool|function)_?calls?\w*\|?>|<(function|invoke)[= ]|\[TOOL_CALLS\]|<\|python_tag\|>|to=functions\."
+    r"""|\{\s*["']name["']\s*:\s*["'][\w.-]+["']\s*,\s*["'](arguments|parameters)["']"""
+)
+_CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
+_WRAPPING = re.compile(r"</?\w+>|```\w*|[\s`;,*\[\]]|\band\b")  # that may stand around a call which is meant
 
 
 @dataclass(frozen=True)
@@ -21,9 +33,61 @@ class ParsedCall:
     kwargs: Mapping[str, Any]
 
 
+def after_thinking(reply: str) -> str:
+    """Thinking that never ends takes the rest of the reply."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def find_calls(reply: str, names: Collection[str]) -> Iterator[ParsedCall | None]:
     """Each call of one of `names`, in any letter case, or None where it is malformed. Thinking is passed over."""
-    text = reply.rpartition("</think>")[2]
+    return (call for _, _, call in _spans(after_thinking(reply), names))
+
+
+def find_tool_calls(reply: str, names: Collection[str]) -> list[ParsedCall] | None:
+    """Those that a reply makes, and does not merely quote. None if it tries to make one that cannot be read."""
+    text = after_thinking(reply)
+    spans = list(_spans(text, names))
+    rest = list(text)
+    for start, end, _ in spans:
+        rest[start:end] = " " * (end - start)
+    prose = "".join(rest)
+    made = [call for start, end, call in spans if not _is_quoted(prose, start, end)]
+    unread = _OTHER_FORMAT.sub("", prose) if made else prose  # a call that was read may stand in any tags
+    has_unread_call = made and len(re.findall("<tool_call>", prose)) > len(made)
+    if None in made or has_unread_call or looks_like_a_call(unread, names):
+        return None
+    return [call for call in made if call]
+
+
+def looks_like_a_call(text: str, names: Collection[str]) -> bool:
+    """In any common format, and under any name."""
+    if _OTHER_FORMAT.search(without_code(text)):
+        return True
+    whole = re.fullmatch(r"[\s`]*([\w.-]+)\((.*)\)[\s`]*", text, re.DOTALL)
+    if not whole:
+        return False
+    # `sqrt(2)` may be an answer, and `find(city="Oslo")` is none.
+    return bool(difflib.get_close_matches(whole[1], names, cutoff=0.7) or re.match(r"""\w+=|["']""", whole[2]))
+
+
+def without_code(text: str) -> str:
+    """With spaces in place of what backticks quote within other text."""
+    blanked = _CODE.sub(lambda match: " " * len(match[0]), text)
+    return blanked if blanked.strip() else text
+
+
+def _is_quoted(prose: str, start: int, end: int) -> bool:
+    """A call that is meant ends its line. `prose` is the reply with spaces in place of its calls."""
+    before, after = prose[:start].rpartition("\n")[2], prose[end:].partition("\n")[0]
+    if prose.count("```", 0, start) % 2:  # in a block of code, which is only an example if the text goes on
+        return bool(_WRAPPING.sub("", prose[end:].partition("```")[2]))
+    has_words_before = bool(_WRAPPING.sub("", before)) and not before.rstrip(" `").endswith(":")
+    if has_words_before:
+        return bool(re.sub(r"</\w+>|[\s;,]|\band\b", "", after))
+    return bool(_WRAPPING.sub("", after).strip("."))
+
+
+def _spans(text: str, names: Collection[str]) -> Iterator[tuple[int, int, ParsedCall | None]]:
     spelling = {name.lower(): name for name in names} | {name: name for name in names}
     opening = re.compile(rf"""\b({"|".join(map(re.escape, names))})\(|\{{\s*\"""", re.IGNORECASE)
     at = 0
@@ -31,10 +95,23 @@ def find_calls(reply: str, names: Collection[str]) -> Iterator[ParsedCall | None
         rest = text[match.start() : match.start() + MAX_CALL_CHARACTERS]
         call, length = _python_call(rest) if match[1] else _json_call(rest)
         at = max(match.end(), match.start() + length)
-        if call and (name := spelling.get(call.name) or spelling.get(call.name.lower())):
-            yield ParsedCall(name, call.args, call.kwargs)
+        name = call and (spelling.get(call.name) or spelling.get(call.name.lower()))
+        if call and name:
+            yield match.start(), at, ParsedCall(name, call.args, call.kwargs)
         elif match[1]:
-            yield None
+            yield match.start(), at, None
+
+
+def _with_literal_backslashes(source: str) -> str:
+    """In a Windows path, or in a string with an escape that means nothing, a backslash stands for itself."""
+
+    def mended(string: re.Match[str]) -> str:
+        has_odd_escape = any(escape.lastindex is None for escape in _ESCAPE.finditer(string[0]))
+        if not (has_odd_escape or _WINDOWS_PATH.search(string[0])):
+            return string[0]
+        return _ESCAPE.sub(lambda one: one[0] if one[1] in ('"', "'") else one[0].replace("\\", "\\\\"), string[0])
+
+    return _STRING.sub(mended, source) if "\\" in source else source
 
 
 def _python_call(text: str) -> tuple[ParsedCall | None, int]:
@@ -52,7 +129,7 @@ def _literal_call(name: str, arguments: str) -> ParsedCall | None:
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            call = ast.parse("f" + arguments, mode="eval").body
+            call = ast.parse("f" + _with_literal_backslashes(arguments), mode="eval").body
         if not isinstance(call, ast.Call) or not all(keyword.arg for keyword in call.keywords):
             return None
         return ParsedCall(name, tuple(map(value, call.args)), {str(k.arg): value(k.value) for k in call.keywords})
@@ -61,8 +138,9 @@ def _literal_call(name: str, arguments: str) -> ParsedCall | None:
 
 
 def _json_call(text: str) -> tuple[ParsedCall | None, int]:
+    length = _balanced_length(text)
     try:
-        fields, length = json.JSONDecoder().raw_decode(text)
+        fields = json.loads(_with_literal_backslashes(text[:length]))
     except (ValueError, RecursionError):
         return None, 0
     if (key := next((key for key in _JSON_NAME_KEYS if isinstance(fields.get(key), str)), None)) is None:
@@ -72,6 +150,16 @@ def _json_call(text: str) -> tuple[ParsedCall | None, int]:
     if isinstance(arguments, str):  # OpenAI's form holds them as JSON text
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-    return ParsedCall(name, (), arguments) if isinstance(arguments, dict) else ParsedCall(
-        name, (arguments,), {}
-    ), length
+    if isinstance(arguments, dict):
+        return ParsedCall(name, (), arguments), length
+    return ParsedCall(name, (arguments,), {}), length
+
+
+def _balanced_length(text: str) -> int:
+    """Up to the brace that closes the first."""
+    depth = 0
+    for token in re.finditer(r'"(?:[^"\\]|\\.)*"|[{}]', text, re.DOTALL):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return token.end()
+    return 0

@@ -1,16 +1,21 @@
 """The rules of one episode: what the model is shown, what its replies mean, what it earns and when it ends."""
 
 import difflib
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from steadyrl.core.agent import ActionKind, EnvSpec, Wording
-from steadyrl.core.episodes import Ending, Exchange, Message, Play, Task, text_of
+from steadyrl.core.episodes import Ending, Episode, Exchange, Images, Message, Play, Task, ToolCall, ToolSchema, text_of
+from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Finding
 from steadyrl.core.images import ImageRef
-from steadyrl.core.text import without_secrets
+from steadyrl.core.text import excerpt, without_secrets
 from steadyrl.tasks.agents import gui
 from steadyrl.tasks.agents.prompts import build_agent_messages, observation_message
+from steadyrl.tasks.agents.requests import CheckedObservation, EnvRequest, EnvTraits, ResetRequest, StepRequest
 from steadyrl.tasks.agents.rules import read_rules
-from steadyrl.tasks.agents.worker import CheckedObservation, EnvTraits, ResetRequest, StepRequest
 from steadyrl.tasks.isolation import WorkerFailure
 from steadyrl.tasks.placeholders import MARKER
 
@@ -43,31 +48,56 @@ def choose_style(spec: EnvSpec, traits: EnvTraits) -> PromptStyle:
 @dataclass(frozen=True)
 class PromptView:
     messages: tuple[Message, ...]
-    images: tuple[ImageRef, ...]
+    images: Images
     continues: bool  # the messages follow the last reply, in place of making a whole prompt
+    tools: tuple[ToolSchema, ...] = ()
+    calls: tuple[ToolCall, ...] = ()  # of the last reply, whose results the messages are
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    request: EnvRequest
+    reply: CheckedObservation | WorkerFailure
+    seconds: float
 
 
 class EpisodeState:
-    def __init__(self, task: Task, spec: EnvSpec, style: PromptStyle, seed: int) -> None:
+    """In an environment that reads replies as text. Subclasses serve native tools and agents."""
+
+    def __init__(self, task: Task, spec: EnvSpec, style: PromptStyle, seed: int, round_number: int) -> None:
         self.task, self._spec, self._style = task, spec, style
-        self._rules = read_rules(task.columns)
-        self._goal = text_of(task.messages[-1])
-        if task.images:
+        self.rules = read_rules(task.columns)
+        self.max_turns = self.rules.max_turns or spec.max_turns
+        self.attempts = 0
+        self.restart()
+        self.reset = ResetRequest(self._row(), seed if self.rules.seed is None else self.rules.seed, round_number)
+
+    def restart(self) -> None:
+        """Forgets all that has been played."""
+        self.attempts += 1
+        self._goal = text_of(self.task.messages[-1])
+        if self.task.images:
             self._goal = self._goal.replace(MARKER, "").strip()
-        self.reset = ResetRequest(
-            {**task.columns, "prompt": self._goal}, seed if self._rules.seed is None else self._rules.seed
-        )
         self.ending: Ending | None = None
+        self.failure: WorkerFailure | None = None
+        self.doubts: dict[object, Finding] = {}  # by what makes each the same as another episode's
+        self.trace: list[TracedCall] = []
         self._seen = CheckedObservation()
-        self._new_images: tuple[ImageRef, ...] = ()
-        self.misspelt: tuple[str, str] | None = None  # a milestone as it was reported, and as the task has it
+        self._new_images: Images = ()
         self._exchanges: list[Exchange] = []
         self._reply = ""
         self._action: gui.Action | str | None = None
         self._rewards: list[float] = []
         self._reached: dict[str, float] = {}
         self._idle_turns = 0
-        self.failure: WorkerFailure | None = None
+
+    def _row(self) -> dict[str, Any]:
+        if [message["role"] for message in self.task.messages] not in (["user"], ["system", "user"]):
+            raise InputError(
+                f"{self.task.place}: an agent's prompt is one instruction, with or without a system message. "
+                "Remove the others."
+            )
+        return {**self.task.columns, "prompt": self._goal}
 
     def begin(self, seen: CheckedObservation | WorkerFailure) -> None:
         if isinstance(seen, CheckedObservation):
@@ -89,33 +119,40 @@ class EpisodeState:
         )
         return PromptView(tuple(messages), images, False)
 
-    def act(self, reply: str) -> StepRequest | None:
-        """What the environment is to do. With None, the turn is already over."""
+    def act(self, reply: str, is_thinking: bool = False) -> StepRequest | None:
+        """What the environment is to do. With None, the turn is already over.
+
+        A reply `is_thinking` from its start if the prompt has opened a <think>.
+        """
         self._reply = self._action = reply
+        whole = f"<think>{reply}" if is_thinking else reply
         if self._style.actions == "gui":
             screen = self._seen.images[-1] if self._seen.images else None
-            self._action = gui.parse_action(reply, (screen.width, screen.height) if screen else None)
+            self._action = gui.parse_action(whole, (screen.width, screen.height) if screen else None)
         if self._action is None:
             self.observe(CheckedObservation(unparseable=True))
             return None
-        return StepRequest(self._action)
+        return StepRequest(self._action if self._spec.name else whole)
 
     def observe(self, seen: CheckedObservation | WorkerFailure) -> None:
-        action = str(self._action)
+        action, state = str(self._action), digest_of(self._seen.text, self._seen.images)
         if isinstance(seen, WorkerFailure):
-            self._exchanges.append(Exchange(self._reply, action, ""))
-            self.fail(seen)
+            self._exchanges.append(Exchange(self._reply, action, "", state=state))
+            self.fail(seen, by_the_policy=True)
             return
-        self._earn(seen)
+        reward = self._earn(seen)
         self._new_images = seen.images
         if not seen.images and (seen.unparseable or self._style.actions == "gui"):  # the screen is as it was
             seen = replace(seen, images=self._seen.images)
         if seen.unparseable:
-            self._exchanges.append(Exchange(self._reply, None, seen.text or self._style.wording.unparseable))
+            text = seen.text or self._style.wording.unparseable
+            self._exchanges.append(Exchange(self._reply, None, text, reward, state))
+            if self._spec.is_native or not self._spec.name:
+                self.doubt_call(self._reply)
             self._seen = replace(seen, text=seen.text or self._seen.text)
         else:
             self._idle_turns = self._idle_turns_after(action, seen)
-            self._exchanges.append(Exchange(self._reply, action, seen.text))
+            self._exchanges.append(Exchange(self._reply, action, seen.text, reward, state))
             self._seen = seen
         self.ending = self._ending_after(seen)
 
@@ -125,10 +162,11 @@ class EpisodeState:
         else:
             self.fail(seen)
 
-    def answer(self) -> str:
-        """The last reply, unless that called a tool."""
-        is_answer = self._exchanges and (self.ending == "done" or not self._spec.tools)
-        return self._exchanges[-1].reply if is_answer else ""
+    def result(self) -> Episode:
+        """As yet without its turns. Its text is the last reply, unless that called a tool."""
+        is_answer = self._exchanges and (self.ending == "done" or self._spec.has_own_reward)
+        penalty = {"timed_out": self._spec.timeout_reward, "crashed": self._spec.crash_reward}.get(str(self.ending))
+        return Episode((), self._exchanges[-1].reply if is_answer else "", penalty, play=self.play())
 
     def play(self) -> Play:
         return Play(
@@ -136,24 +174,40 @@ class EpisodeState:
             exchanges=tuple(self._exchanges),
             ending=self.ending or "done",
             reward=sum(self._rewards) if self._rewards else None,
-            milestone_reward=sum(self._reached.values(), 0.0) if self._rules.milestones else None,
+            milestone_reward=sum(self._reached.values(), 0.0) if self.rules.milestones else None,
             milestones=tuple(self._reached),
             error=self.failure.what if self.failure else None,
         )
 
-    def fail(self, failure: WorkerFailure) -> None:
+    def fail(self, failure: WorkerFailure, by_the_policy: bool = False) -> None:
+        """A failure that follows the policy's action gets the recipe's reward for it, if there is one."""
         self.ending, self.failure = "env_failed", replace(failure, what=without_secrets(failure.what))
+        if by_the_policy and (self._spec.timeout_reward if failure.timed_out else self._spec.crash_reward) is not None:
+            self.ending = "timed_out" if failure.timed_out else "crashed"
 
-    def _earn(self, seen: CheckedObservation) -> None:
+    def doubt_call(self, reply: str) -> None:
+        message = f"A reply to {self.task.place} has a tool call that cannot be read: {excerpt(reply, 200)}."
+        fix = "unparseable_share counts such replies. If all are like it, check env.tool_format and max_new_tokens."
+        self.doubts.setdefault("malformed", Finding("malformed-tool-call", "warning", without_secrets(message), fix))
+
+    def _earn(self, seen: CheckedObservation) -> float:
+        """Returns what this observation adds."""
         if seen.reward is not None:
             self._rewards.append(seen.reward)
-        names = {milestone.name.lower(): milestone.name for milestone in self._rules.milestones}
+        names = {milestone.name.lower(): milestone.name for milestone in self.rules.milestones}
         for reported in (name for name in seen.milestones if name not in names.values()):
             for near in difflib.get_close_matches(reported.lower(), names, n=1, cutoff=0.8):
-                self.misspelt = reported, names[near]
-        for milestone in self._rules.milestones:
-            if milestone.name in seen.milestones or (milestone.pattern and milestone.pattern.search(seen.text)):
-                self._reached[milestone.name] = milestone.reward
+                message = f"The environment reports the milestone {reported!r}, which {self.task.place} does not have."
+                fix = f"Did you mean {names[near]!r}?"
+                self.doubts[reported, near] = Finding("unknown-milestone", "warning", message, fix)
+        reached = {
+            one.name: one.reward
+            for one in self.rules.milestones
+            if one.name not in self._reached
+            and (one.name in seen.milestones or (one.pattern and one.pattern.search(seen.text)))
+        }
+        self._reached |= reached
+        return (seen.reward or 0.0) + sum(reached.values())
 
     def _idle_turns_after(self, action: str, seen: CheckedObservation) -> int:
         """On a screen, actions in a row that changed nothing. In text, `ok` may answer anything, so repeats count."""
@@ -170,7 +224,11 @@ class EpisodeState:
         least = 1 if self._style.actions == "gui" else 2
         if self._spec.stuck_turns and self._idle_turns >= max(least, self._spec.stuck_turns):
             return "stuck"
-        return "turn_limit" if len(self._exchanges) >= (self._rules.max_turns or self._spec.max_turns) else None
+        return "turn_limit" if len(self._exchanges) >= self.max_turns else None
+
+
+def digest_of(text: str, images: Iterable[ImageRef]) -> str:
+    return hashlib.sha256(repr((text, [image.digest for image in images])).encode()).hexdigest()[:12]
 
 
 def _on_one_line(action: str) -> str:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from steadyrl.tasks.agents.calls import ParsedCall, find_calls
+from steadyrl.tasks.agents.calls import ParsedCall, after_thinking, find_calls
 
 Kind = Literal["click", "type", "key", "scroll", "wait", "done"]
 
@@ -22,7 +22,8 @@ DONE()"""
 _FRACTION = r"(0\.[0-9][0-9]|1\.00)"
 PATTERN = (
     rf" ?(Thought: [^\n]*\nAction: )?(CLICK\(x={_FRACTION}, y={_FRACTION}\)"
-    r'|TYPE\(text="[^"\\\x00-\x1f]*"\)|KEY\(key="[A-Za-z0-9+]+"\)|SCROLL\(direction="(up|down)"\)|WAIT\(\)|DONE\(\))'
+    r'|TYPE\(text="([^"\\\x00-\x1f]|\\[^\x00-\x1f])*"\)'
+    r'|KEY\(key="[A-Za-z0-9+]+"\)|SCROLL\(direction="(up|down)"\)|WAIT\(\)|DONE\(\))'
 )
 
 _PARAMETERS = {
@@ -61,7 +62,7 @@ def _spelled(value: float | str) -> str:
 
 def parse_action(reply: str, screen_pixels: tuple[int, int] | None = None) -> Action | None:
     """The first action after the last `Action:`, or else the reply's last. None if there is no valid one."""
-    *before, last_part = _ACTION_LINE.split(reply.rpartition("</think>")[2])
+    *before, last_part = _ACTION_LINE.split(after_thinking(reply))
     calls = list(find_calls(last_part, _PARAMETERS))
     if _OTHER_CLICKS.search(last_part):
         calls = [None if call and call.name == "click" else call for call in calls]

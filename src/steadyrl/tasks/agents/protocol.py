@@ -1,7 +1,7 @@
-"""What a user's environment implements, and what it hands back."""
+"""What a user's environment implements and hands back, and what an agent is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -30,3 +30,12 @@ class Env(Protocol):
     def step(self, action: Any) -> Observation: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What an agent's OpenAI client needs to reach the policy. The key is good for one episode."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str

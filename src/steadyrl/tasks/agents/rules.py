@@ -3,13 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from steadyrl.core.agent import MAX_TURNS
-from steadyrl.core.episodes import Message
 from steadyrl.core.text import excerpt
 
 # Shared by the milestones that name no reward: below 1, so that no partial progress ties with a success.
@@ -21,6 +20,7 @@ class Milestone:
     name: str
     reward: float
     pattern: re.Pattern[str] | None  # reached when an observation's text holds it
+    unread_keys: tuple[str, ...]  # such as a check that only the environment could make
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,6 @@ def read_rules(columns: Mapping[str, Any]) -> TaskRules:
     """A ValueError names the column at fault."""
     max_turns = _whole(columns, "max_turns", 1, MAX_TURNS) or _whole(columns, "max_steps", 1, MAX_TURNS)
     return TaskRules(max_turns, _whole(columns, "seed", 0, 2**63), _milestones(columns.get("milestones")))
-
-
-def check_agent_task(messages: Sequence[Message], columns: Mapping[str, Any]) -> None:
-    if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
-        raise ValueError("an agent's prompt is one instruction, with or without a system message. Remove the others.")
-    read_rules(columns)
 
 
 def _whole(columns: Mapping[str, Any], name: str, lowest: int, highest: int) -> int | None:
@@ -74,4 +68,6 @@ def _milestone(entry: Any, default_reward: float) -> Milestone:
         pattern = None if fields.get("pattern") is None else re.compile(str(fields["pattern"]))
     except re.error as error:
         raise ValueError(f"the pattern of the milestone {fields['name']} is no regular expression: {error}.") from None
-    return Milestone(fields["name"], float(reward), pattern)
+    given = (str(key) for key, value in fields.items() if value is not None)
+    unread_keys = tuple(key for key in given if key not in ("name", "reward", "pattern", "description"))
+    return Milestone(fields["name"], float(reward), pattern, unread_keys)

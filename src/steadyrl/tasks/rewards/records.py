@@ -19,7 +19,9 @@ class RewardInput:
     truncated: bool
     columns: Mapping[str, Any]
     prefill: str = ""  # the start of the reply that the prompt already holds, such as <think>
-    message: Mapping[str, Any] | None = None  # as in Episode
+    message: Mapping[str, Any] | None = None  # these three as in Episode
+    conversation: tuple[Mapping[str, Any], ...] = ()
+    environment: Any = None
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,4 @@ class Needs:
     in_every_row: bool
     whole_batch: bool  # or else it takes one completion at a time
     is_async: bool
+    takes_environments: bool = False

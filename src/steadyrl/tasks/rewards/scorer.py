@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from steadyrl.core.episodes import Episode, Group, Play, Task, text_of
+from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group, Play, Task, text_of
 from steadyrl.core.errors import InputError, RunError, did_you_mean
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import ENV_REWARD, FROM_PYTHON, Recipe, RewardSpec
@@ -60,6 +60,8 @@ class Scorer:
         self._answer_column = folded(recipe.data.answer_column)
         self._columns: dict[str, None] = {}
         self._supplied = {TRANSCRIPT} if recipe.env else set()
+        if recipe.env and recipe.env.name and recipe.env.is_native:
+            self._supplied.add("environments")
         self.rewards: list[StartedReward] = []
         self._dead_calls: dict[str, int] = {}
         try:
@@ -80,6 +82,10 @@ class Scorer:
     def close(self) -> None:
         for reward in self.rewards:
             reward.runner.close()
+
+    @property
+    def takes_environments(self) -> bool:
+        return any(reward.runner.needs.takes_environments for reward in self.rewards)
 
     def admit(self, tasks: TaskSet, source: str) -> None:
         """Check that these tasks have the columns that the rewards ask for. The training tasks come first."""
@@ -130,7 +136,7 @@ class Scorer:
         scored = []
         for group, span in zip(groups, spans, strict=True):
             combined = iter(self._combine(_scorable(group), [column[span.start : span.stop] for column in scores]))
-            done = tuple(one if one.ending == "env_failed" else next(combined) for one in _with_greedy(group))
+            done = tuple(one if one.ending in FAILED_ENDINGS else next(combined) for one in _with_greedy(group))
             scored.append(Group(group.task, done[: len(group.episodes)], done[-1] if group.greedy else None))
         return scored
 
@@ -138,10 +144,14 @@ class Scorer:
         ids = tuple(token for turn in episode.turns for token in turn.sampled_ids)
         columns: dict[str, Any] = self._columns | dict(task.columns)
         if episode.play:
-            columns[TRANSCRIPT] = [asdict(exchange) for exchange in episode.play.exchanges]
+            columns[TRANSCRIPT] = [
+                {"reply": one.reply, "action": one.action, "observation": one.observation}
+                for one in episode.play.exchanges
+            ]
         prompt = task.prompt or (episode.play.goal if episode.play else "")
         prefill = reply_prefill(task, episode.turns[-1].prompt.text)
-        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, episode.message)
+        of_agent = episode.message, episode.conversation, episode.environment
+        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, *of_agent)
 
     def _retry_failures(
         self, reward: StartedReward, first: list[Score] | Failure, call: Call, spans: list[range], tasks: list[Task]
@@ -200,9 +210,8 @@ class Scorer:
                 if counts and reward.spec.weight:
                     terms.append(math.nan if score.value is None else reward.spec.weight * score.value)
             total = sum(terms) if terms else math.nan
-            combined.append(
-                replace(episode, reward=total if math.isfinite(total) else None, rewards=named, notes=notes)
-            )
+            known = total if math.isfinite(total) else None
+            combined.append(replace(episode, reward=known, rewards=named, notes=notes, environment=None))
         return tuple(combined)
 
 
@@ -219,7 +228,7 @@ def _with_greedy(group: Group) -> tuple[Episode, ...]:
 
 
 def _scorable(group: Group) -> list[Episode]:
-    return [episode for episode in _with_greedy(group) if episode.ending != "env_failed"]
+    return [episode for episode in _with_greedy(group) if episode.ending not in FAILED_ENDINGS]
 
 
 def _env_rewards(play: Play) -> dict[str, float | None]:

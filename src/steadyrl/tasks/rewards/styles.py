@@ -1,17 +1,15 @@
 """Calls a reward function in the way that its signature asks for: TRL's, EasyR1's, verl's, or one sample at a time."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.text import counted, excerpt
+from steadyrl.tasks.awaiting import on_shared_loop
 from steadyrl.tasks.cells import structured
 from steadyrl.tasks.rewards.builtin import BUILT_IN
 from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score
@@ -58,7 +56,8 @@ class RewardFunction:
         if self._style.startswith("verl"):
             aliases = {"ground_truth": truth, "ground_truths": truth}
         columns = tuple(aliases.get(name, (name,)) for name in required if name not in _SUPPLIED[self._style])
-        return Needs(columns, in_every_row=self._style != "trl", whole_batch=whole_batch, is_async=self.is_async)
+        takes_environments = self._style == "trl" and (self._takes_any or "environments" in self._names)
+        return Needs(columns, self._style != "trl", whole_batch, self.is_async, takes_environments)
 
     def __call__(self, call: Call) -> list[Score] | Failure:
         call = copy.deepcopy(call)  # a function may change what it is given
@@ -67,7 +66,7 @@ class RewardFunction:
             results = self._results(call, extras)
             if results is None or isinstance(results, str | Mapping) or not hasattr(results, "__iter__"):
                 return _wrong_shape(excerpt(results), call)
-            results = _awaited(list(results.tolist() if hasattr(results, "tolist") else results))
+            results = on_shared_loop(list(results.tolist() if hasattr(results, "tolist") else results))
         except (Exception, SystemExit) as error:
             fix = "Mend it, or set on_error: skip for this reward"
             if self._style == "trl" and "string indices" in str(error) and isinstance(call.samples[0].prompt, str):
@@ -98,7 +97,7 @@ class RewardFunction:
                 result = self._invoke({many: [row[one] for row in rows] for many, one in _VERL_BATCH.items()})
             case _:
                 result = self._invoke(self._trl_arguments(call, extras))
-        return _awaited([result])[0]
+        return on_shared_loop([result])[0]
 
     def _invoke(self, offered: Mapping[str, Any]) -> Any:
         taken = {name: value for name, value in offered.items() if self._takes_any or name in self._names}
@@ -144,9 +143,12 @@ class RewardFunction:
                 extra[name] = value
 
         rows = [self._columns(sample) for sample in call.samples]
-        return {name: [row[name] for row in rows] for name in rows[0] if name != "completion"} | {
+        columns = {name: [row[name] for row in rows] for name in rows[0] if name != "completion"}
+        if self.needs.takes_environments and any(sample.environment for sample in call.samples):
+            columns["environments"] = [sample.environment.open() for sample in call.samples]
+        return columns | {
             "prompts": [sample.prompt for sample in call.samples],
-            "completions": [one.completion if isinstance(one.prompt, str) else [_message(one)] for one in call.samples],
+            "completions": [one.completion if isinstance(one.prompt, str) else _messages(one) for one in call.samples],
             "completion_ids": [list(sample.completion_ids) for sample in call.samples],
             "trainer_state": SimpleNamespace(
                 global_step=call.steps_done, max_steps=call.total_steps, epoch=call.epochs_done
@@ -158,6 +160,10 @@ class RewardFunction:
 
 def _message(sample: RewardInput) -> dict[str, Any]:
     return dict(sample.message or {"role": "assistant", "content": sample.completion})
+
+
+def _messages(sample: RewardInput) -> list[dict[str, Any]]:
+    return [dict(message) for message in sample.conversation] or [_message(sample)]
 
 
 def _style(function: Callable[..., Any], names: list[str]) -> str:
@@ -204,30 +210,3 @@ def _number(value: Any) -> float | None:
         return None if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole process, since HTTP clients bind to theirs, on a thread, since notebooks run their own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="steadyrl-rewards", daemon=True).start()
-    return loop
-
-
-def _awaited(values: list[Any]) -> list[Any]:
-    """The values, with any awaitables among them run concurrently."""
-    if not any(inspect.isawaitable(value) for value in values):
-        return values
-
-    async def resolve(value: Awaitable[Any] | Any) -> Any:
-        return await value if inspect.isawaitable(value) else value
-
-    async def resolve_all() -> list[Any]:
-        return await asyncio.gather(*map(resolve, values))
-
-    future = asyncio.run_coroutine_threadsafe(resolve_all(), _event_loop())
-    try:
-        return future.result()
-    finally:
-        if future.cancel():  # it was abandoned, and may be blocking its loop
-            _event_loop.cache_clear()
