@@ -236,6 +236,12 @@ def test_an_environment_that_always_fails_stops_the_run():
             on.play("raise", group_size=8)
 
 
+def test_a_conversation_is_no_instruction():
+    task = {"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    with pytest.raises(InputError, match=r"row 1.*one instruction"), stage(Echo, task):
+        pass
+
+
 class OldStyle(Echo):
     def reset(self, task, seed):
         return "state", {}

@@ -286,7 +286,7 @@ def test_what_cannot_work_is_refused_before_the_model_loads(sections, cause):
 
 @pytest.mark.slow
 def test_real_calls_train_resume_and_verify():
-    pattern = r'<tool_call>\n\{"name": "step", "arguments": \{"by": [1-9]\}\}\n</tool_call>'
+    pattern = r'[a-z]\n<tool_call>\n\{"name": "step", "arguments": \{"by": [1-9]\}\}\n</tool_call>'
     sections = {"model": {"name": templated_model("qwen3"), "lora": {"rank": 2}}, "environment_factory": Counter}
     sections |= {"env": {"max_turns": 2}, "sampling": {"max_new_tokens": 80, "constraint": {"regex": pattern}}}
     result = train("whole", ["run.steps=2"], **sections)

@@ -109,7 +109,6 @@ def test_a_folder_of_yaml_files_is_read_whole_and_in_order():
         ("milestones: [{reward: 1}]", "should look like"),
         ("milestones: [a, a]", "same name"),
         ("milestones: [{name: a, pattern: '('}]", "no regular expression"),
-        ("prompt: [{role: user, content: a}, {role: assistant, content: b}]", "one instruction"),
     ],
 )
 def test_a_bad_task_file_is_named_and_never_skipped(text, message):

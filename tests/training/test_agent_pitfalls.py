@@ -8,7 +8,7 @@ import pytest
 import steadyrl
 from steadyrl import Observation
 from tests.support.envs import stage, templated_model
-from tests.support.tiny import Recorder, model_folder, train
+from tests.support.tiny import Recorder, train
 
 
 def test_best_is_not_an_evaluation_whose_episodes_mostly_failed():
@@ -75,7 +75,10 @@ def write_tasks(**files):
 @pytest.mark.parametrize("env", [Idle, None])
 def test_a_folder_gives_its_yaml_and_its_json_tasks_and_names_what_it_leaves(env):
     write_tasks(
-        a_yaml="prompt: one", b_json='{\n"prompt": "two"\n}', c_jsonl='{"prompt": "three"}\n', d_json='{"name": "x"}'
+        a_yaml="prompt: one",
+        b_json='{\n"prompt": "two", "config": [{"a": 1}]\n}',
+        c_jsonl='{"prompt": "three"}\n',
+        d_json='{"name": "x"}',
     )
     with stage(env, data="tasks", rewards=[lambda completion: 0]) as on:
         assert [(task.columns["id"], task.prompt) for task in on.setup.tasks] == [
@@ -139,5 +142,5 @@ def test_two_choices_do_not_cancel_in_the_comparison_with_trl(seed):
         "batch": {"group_size": 4},
         "run": {"seed": seed},
     }
-    sections |= {"model": str(model_folder()), "data": [{"prompt": "a"}], "rewards": [lambda completion: 0]}
+    sections |= {"model": templated_model("smollm2"), "data": [{"prompt": "a"}], "rewards": [lambda completion: 0]}
     assert [check for check in steadyrl.verify(against="trl", **sections).checks if not check.ok] == []

@@ -1,7 +1,7 @@
 """JSON Lines and JSON files, told apart by what they hold, since both are saved under either suffix."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,8 @@ from steadyrl.tasks.rows import MAX_ROW_CHARACTERS, MAX_ROW_DEPTH, Row
 MAX_DOCUMENT_CHARACTERS = 500_000_000  # one JSON document is parsed whole; JSON Lines has no such limit
 
 
-def read_json(path: Path, prompt_column: str) -> Iterator[Row]:
+def read_json(path: Path, prompt_column: str, goal_columns: Collection[str] = ()) -> Iterator[Row]:
+    """An object with text in one of the `goal_columns` is a single task, whatever lists it holds."""
     with open_text(path) as file:
         lines = enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1)
         filled = (line.strip() for _, line in lines if line.strip())
@@ -25,7 +26,7 @@ def read_json(path: Path, prompt_column: str) -> Iterator[Row]:
     if several and not first.startswith("[") and not first.endswith(("{", "[", ",")):
         yield from _lines(path)
     else:
-        yield from _document(path, prompt_column)
+        yield from _document(path, prompt_column, goal_columns)
 
 
 def _lines(path: Path) -> Iterator[Row]:
@@ -37,9 +38,9 @@ def _lines(path: Path) -> Iterator[Row]:
                 yield _row(f"{path}:{number}", _parse(text, path, number))
 
 
-def _document(path: Path, prompt_column: str) -> Iterator[Row]:
+def _document(path: Path, prompt_column: str, goal_columns: Collection[str]) -> Iterator[Row]:
     document = _parse(read_text(path, MAX_DOCUMENT_CHARACTERS), path, 1)
-    if isinstance(document, dict):
+    if isinstance(document, dict) and not any(isinstance(document.get(name), str) for name in goal_columns):
         document = _unwrapped(document, prompt_column)
     for number, value in enumerate(document if isinstance(document, list) else [document], start=1):
         yield _row(f"{path} row {number}", value)

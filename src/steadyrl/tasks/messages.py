@@ -35,7 +35,7 @@ class TaskMaker:
         self._data, self._folder, self._agent = data, folder, agent
         self._template = None if data.template is None else RowTemplate(data.template)
         self._needs_prompt = not (agent or self._template)
-        self._prompt_columns = [data.prompt_column, *(GOAL_COLUMNS if agent else ())]
+        self._prompt_columns = [data.prompt_column, *((*GOAL_COLUMNS, "name") if agent else ())]
         self.wanted_columns = {*self._prompt_columns, *(_AGENT_COLUMNS if agent else ())}
         self.typed_columns = self._template.typed_variables - self.wanted_columns if self._template else set()
         if self._template:

@@ -13,7 +13,7 @@ from steadyrl.tasks.fillers import frame_rows
 from steadyrl.tasks.json_rows import read_json
 from steadyrl.tasks.rows import Row
 from steadyrl.tasks.tables import read_table
-from steadyrl.tasks.task_folders import TaskFolder
+from steadyrl.tasks.task_folders import GOAL_COLUMNS, TaskFolder
 from steadyrl.tasks.yaml_rows import read_yaml
 
 _FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
@@ -42,6 +42,8 @@ def read_rows(
         return _numbered(_undecoded(rows), name, is_padded=hasattr(rows, "cast_column"))
     path = Path(source)
     if path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
+        if agent and path.suffix.lower() == ".json" and path.is_file():
+            return read_json(path, data.prompt_column, GOAL_COLUMNS)
         return _read_file(path, data, wanted, text_columns)
     if path.is_file():
         raise InputError(f"Cannot tell the format of {path}. Its name should end in {', '.join(_FILE_SUFFIXES)}.")
