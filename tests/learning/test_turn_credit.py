@@ -45,6 +45,11 @@ def test_returns_tell_apart_what_equal_totals_hide():
     assert [one["advantage"] for one in record["turns"]] == [0.75, -0.5, -1]
 
 
+def test_a_reward_that_comes_a_turn_later_is_a_signal_for_dynamic_sampling():
+    _, on = credited([["1 a", "0 b", "0 out"], ["0 a", "1 b", "0 out"]], credit="return")
+    assert judge_group(on.group, on.setup.recipe) == "mixed"
+
+
 def test_with_one_reward_at_the_end_returns_are_grpo():
     rollouts, _ = credited([["0 a", "1 out"], ["0 out"], ["0 a", "0 b", "3 out"]], credit="return")
     assert all(set(one.turn_advantages) == {one.advantage} for one in rollouts)

@@ -10,6 +10,7 @@ import pytest
 
 import steadyrl
 from steadyrl import Observation
+from steadyrl.rollout import env_monitor
 from tests.support.envs import stage
 from tests.support.tiny import model_folder, train
 
@@ -34,6 +35,9 @@ def machines(*names):
             busy.add(self.url)
             time.sleep(0.01)
             busy.remove(self.url)
+            if reply == "shutdown" or self.url == "broken":
+                down.update([self.url] * (reply == "shutdown"))
+                raise ConnectionError("lost")
             if reply == "hang":
                 threading.Event().wait(2)
             played.append(self.url)
@@ -71,6 +75,19 @@ def test_an_outage_of_all_in_mid_episode_loses_nothing_and_is_not_blamed_on_the_
     timer = threading.Timer(0.7, down.clear)
     with stage(env | {"crash_reward": -1}) as on:
         assert [episode.reward for episode in on.play(reply, group_size=3)] == [1] * 3
+
+
+def test_a_machine_whose_every_step_fails_is_not_blamed_on_the_policy():
+    env, _, _ = machines("broken", "b")
+    with stage(env | {"crash_reward": -1}) as on:
+        assert [episode.reward for episode in on.play("go", group_size=8)] == [1] * 8
+
+
+def test_an_action_that_kills_its_machine_is_tried_on_one_more_and_no_further():
+    env, down, _ = machines(*"abcd")
+    with stage(env | {"crash_reward": -1}) as on:
+        episodes = on.play(lambda row: "go" if row else "shutdown", group_size=4)
+        assert [episode.reward for episode in episodes] == [-1, 1, 1, 1] and len(down) == 2
 
 
 def test_an_outage_that_lasts_stops_the_run():
@@ -111,6 +128,38 @@ def test_workers_on_one_desktop_stop_a_run_and_fail_verify():
     verification = steadyrl.verify(model=str(model_folder()), **SMALL, env=env)
     assert [check.name for check in verification.checks if not check.ok] == ["independent-workers"]
     assert train("alone", ["run.steps=1"], env=env | {"workers": 1}).metrics["rewards/env"] == 1
+
+
+def test_a_slow_desktop_whose_only_sign_is_its_final_score_is_found_too(monkeypatch):
+    monkeypatch.setattr(env_monitor, "MIN_REPLAY_SECONDS", 0)
+    monkeypatch.setattr(env_monitor, "REPLAY_SHARE", 0)
+    typed = []
+
+    class Quiet:
+        def reset(self, task, seed):
+            return str(typed.clear())
+
+        def step(self, reply):
+            return str(typed.append(reply))
+
+        def score(self):
+            return len(typed) == 7
+
+    with stage({"name": Quiet, "max_turns": 7}) as on, pytest.raises(steadyrl.RunError, match="share state"):
+        on.play(*"abcdefg", group_size=4)
+
+
+def test_an_environment_that_changes_with_time_is_not_taken_for_a_shared_one():
+    class Page:
+        def reset(self, task, seed):
+            time.sleep(0.04)
+            self.opened = time.monotonic()
+            return "a"
+
+        def step(self, reply):
+            return Observation("loading" if time.monotonic() < self.opened + 0.02 else "ready", done=True)
+
+    assert steadyrl.verify(model=str(model_folder()), env=Page, **SMALL).ok
 
 
 def test_one_address_for_many_workers_is_warned_of():

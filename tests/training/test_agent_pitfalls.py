@@ -11,7 +11,8 @@ from tests.support.envs import stage, templated_model
 from tests.support.tiny import Recorder, train
 
 
-def test_best_is_not_an_evaluation_whose_episodes_mostly_failed():
+@pytest.mark.parametrize(("failures", "shift"), [(7, 0), (3, -1)])
+def test_best_is_not_an_evaluation_that_gained_by_its_failures(failures, shift):
     class Steps(steadyrl.Callback):
         done = 0
 
@@ -24,13 +25,13 @@ def test_best_is_not_an_evaluation_whose_episodes_mostly_failed():
             return "a"
 
         def step(self, reply):
-            if Steps.done == 2 and 0 <= self.number < 7:
+            if Steps.done == 2 and 0 <= self.number < failures:
                 raise OSError("gone")
-            return Observation(reward=float(self.number > 0), done=True)
+            return Observation(reward=shift + (self.number > 0), done=True)
 
     data = {"train": [{"prompt": "a", "number": -1}], "eval": [{"prompt": "a", "number": n} for n in range(8)]}
     result = train(overrides=["run.steps=2", "eval.every=1"], env=Fickle, data=data, rewards=[], callbacks=[Steps()])
-    assert [one.reward for one in result.evaluations[1:]] == [7 / 8, 1]
+    assert [one.reward for one in result.evaluations[1:]] == [7 / 8 + shift, 1 + shift]
     assert Path("run/best").resolve().name == "step-000001"
 
 
@@ -87,6 +88,19 @@ def test_a_folder_gives_its_yaml_and_its_json_tasks_and_names_what_it_leaves(env
             ("c", "three"),
         ]
         assert "d.json" in on.recorder.messages("files-not-tasks")[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "rule"),
+    [
+        ({"a_json": '{"goal": "one"}', "compose_yml": "name: vm"}, "task-without-prompt"),
+        ({"a_jsonl": '{"prompt": "one"}', "c_jsonl": '{"prompt": "one"}', "b_csv": "prompt\ntwo"}, "files-not-tasks"),
+    ],
+)
+def test_a_file_that_may_be_misread_in_a_folder_is_named(files, rule):
+    write_tasks(**files)
+    with stage(Idle, data="tasks") as on:
+        assert on.recorder.messages(rule)
 
 
 def test_a_damaged_json_task_is_an_error():

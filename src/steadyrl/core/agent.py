@@ -1,5 +1,6 @@
 """The recipe's `env` section: where an agent acts, what it is shown, and when an episode ends."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -118,6 +119,13 @@ class EnvSpec(Section):
                 "Remove timeout_reward and crash_reward, and have the agent return that reward itself"
             )
         return self
+
+    @field_validator("instances", "mcp")
+    @classmethod
+    def _no_password_in_a_url(cls, entries: Any) -> Any:
+        if re.search(r"://[^/\s@]+@", str(entries)):
+            raise ValueError("has a URL with a password, and the recipe is saved with the run. Read it from a variable")
+        return entries
 
     @property
     def is_native(self) -> bool:

@@ -39,13 +39,12 @@ class Evaluation:
     unscored: int
     examples: tuple[Example, ...]
     outcomes: Mapping[str, int] = field(default_factory=dict)
+    lowest_reward: float | None = None
 
-    @property
-    def rank(self) -> tuple[bool, float]:
-        """Higher is better. An episode that could not be scored counts against it, or failing would look like skill."""
+    def rank(self, lowest_reward: float) -> tuple[bool, float]:
+        """Higher is better. An episode without a score counts as the worst, or failing would look like skill."""
         unscored_share = self.unscored / (self.tasks * self.samples_per_task)
-        reward = self.reward or 0.0
-        return unscored_share < 0.5, reward - abs(reward) * unscored_share
+        return unscored_share < 0.5, (self.reward or 0.0) * (1 - unscored_share) + lowest_reward * unscored_share
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

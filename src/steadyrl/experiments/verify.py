@@ -69,7 +69,7 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
             notify(finding)
 
     setup = replace(_cut_down(setup), notify=notify_unless_expected)
-    setup.tools.monitor.stops_for_shared_state = False  # here it is one of the checks
+    setup.tools.monitor.kept_episodes = []  # shared state is one of the checks here, and stops nothing
     checks, device = _checks(setup, against), choose_device(setup.recipe.model)
     if choose_dtype(setup.recipe, device, setup.info.config).itemsize > 2:
         return Verification(tuple(checks))
@@ -114,7 +114,7 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
 
 def _independent_workers(setup: Setup) -> Check:
     pool = setup.tools.env
-    problem = find_shared_state(pool, setup.tools.monitor.played) if pool.spec.check_shared_state else None
+    problem = find_shared_state(pool, setup.tools.monitor.kept_episodes or ()) if pool.spec.check_shared_state else None
     detail = f"{problem} {SHARED_STATE_FIX}" if problem else "episodes replayed alone and beside another worker's"
     if not pool.spec.check_shared_state:
         detail = "not tried, since env.check_shared_state is false"

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Literal
 
 from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group
@@ -21,7 +20,7 @@ def judge_group(group: Group, recipe: Recipe) -> GroupVerdict:
     distinct = {named_reward(episode, name) for episode in scored} - {None}
     if len(distinct) != 1:
         return "mixed" if distinct else "unscored"
-    if name is None and len({_credit(episode, recipe) for episode in scored}) > 1:
+    if name is None and _returns_differ(scored, recipe):
         return "mixed"
     reward = distinct.pop() or 0.0
     if reward <= 0:
@@ -34,12 +33,13 @@ def named_reward(episode: Episode, name: str | None) -> float | None:
     return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
 
 
-def _credit(episode: Episode, recipe: Recipe) -> object:
+def _returns_differ(episodes: Sequence[Episode], recipe: Recipe) -> bool:
     """Under per-turn credit, equal totals still teach something if they were earned at different turns."""
     if recipe.algorithm.credit == "episode" or recipe.env is None:
-        return None
-    returns = discounted_returns(episode, episode.reward, recipe.env.weight, recipe.algorithm.gamma)
-    return tuple(value for value, _ in groupby(returns))
+        return False
+    returns = [discounted_returns(one, one.reward, recipe.env.weight, recipe.algorithm.gamma) for one in episodes]
+    turns = max(map(len, returns))
+    return len({(*row, *row[-1:] * (turns - len(row))) for row in returns}) > 1
 
 
 def explain_shortfall(

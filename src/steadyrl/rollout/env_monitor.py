@@ -21,8 +21,10 @@ class EnvMonitor:
         self.notify = notify
         self._dead_batches = self._dead_episodes = 0
         self._told: set[object] = set()
-        self.played: Sequence[EpisodeState] = ()  # the first round's episodes
-        self.stops_for_shared_state = True
+        self._has_looked = False
+        self.kept_episodes: list[EpisodeState] | None = (
+            None  # if this is a list, a caller looks for shared state itself
+        )
 
     def report(self, batch: Sequence[EpisodeState]) -> None:
         """Takes finished episodes in the order of their tasks, `env.workers` at a time."""
@@ -35,11 +37,10 @@ class EnvMonitor:
 
     def look_for_shared_state(self, pool: EnvPool, states: Sequence[EpisodeState], round_seconds: float) -> None:
         """Once. A tool's calls are not repeated unasked, and instances are apart by the recipe's word."""
-        if self.played:
-            return
-        self.played, spec = states, pool.spec
-        is_open_to_doubt = spec.check_shared_state and spec.name and not (spec.is_native or spec.instances)
-        if self.stops_for_shared_state and is_open_to_doubt:
+        spec, is_first, self._has_looked = pool.spec, not self._has_looked, True
+        if self.kept_episodes is not None:
+            self.kept_episodes[:] = states
+        elif is_first and spec.check_shared_state and spec.name and not (spec.is_native or spec.instances):
             problem = find_shared_state(pool, states, max(MIN_REPLAY_SECONDS, REPLAY_SHARE * round_seconds))
             if problem:
                 raise RunError(f"{problem} {SHARED_STATE_FIX}")

@@ -20,8 +20,6 @@ from steadyrl.tasks.agents.requests import CheckedObservation, EnvRequest, Score
 from steadyrl.tasks.agents.tool_state import ToolEpisodeState
 from steadyrl.tasks.isolation import WorkerFailure
 
-TRACED_CALLS = 6  # of each episode, for the search for shared state
-
 
 @dataclass(frozen=True)
 class EpisodeRequest:
@@ -47,7 +45,7 @@ class EpisodeRunner:
             return Episode((turn,), reply.text, message=reply.message)
         assert self.slots is not None
         while True:
-            slot = await self.slots.take()
+            slot = await self.slots.take(state)
             turns = await self._play(episode, state, slot)
             if not await self.slots.give_back(slot, state):
                 break
@@ -88,8 +86,7 @@ class EpisodeRunner:
         failure = await self.tools.env.prepare(slot) if request is state.reset else None
         started = time.monotonic()
         reply = failure or await self.tools.env.call(slot, request)
-        if len(state.trace) < TRACED_CALLS:
-            state.trace.append(TracedCall(request, reply, time.monotonic() - started))
+        state.trace.append(TracedCall(request, reply, time.monotonic() - started))
         return reply
 
     def _act(self, state: EpisodeState, turn: Turn, sampling: Sampling) -> EnvRequest | None:

@@ -13,28 +13,38 @@ _POLL_SECONDS = 0.05
 
 class Slots:
     def __init__(self, pool: EnvPool, count: int) -> None:
-        self._pool = pool
+        self._pool, self._all = pool, set(range(count))
         self._free: asyncio.Queue[int] = asyncio.Queue()
         self._away: set[int] = set()
         for slot in range(count):
             self._put(slot)
 
-    async def take(self) -> int:
-        return await self._free.get()
+    async def take(self, state: EpisodeState) -> int:
+        """Not one on which the episode has failed, while there is any other."""
+        tried = {slot for slot, _ in state.failed_attempts}
+        slot = await self._free.get()
+        while slot in tried and self._all - tried - self._away:
+            self._free.put_nowait(slot)
+            await asyncio.sleep(_POLL_SECONDS)
+            slot = await self._free.get()
+        return slot
 
     async def give_back(self, slot: int, state: EpisodeState) -> bool:
         """Returns whether the episode is to be played again, since its failure may have been the machine's."""
-        outages, failure, plays_again = self._pool.outages, state.failure, False
-        if failure is None:
+        outages, failure, turns = self._pool.outages, state.failure, state.turns_played
+        if failure is None or not self._pool.spec.instances:
             outages.note_success(slot)
-        elif self._pool.spec.instances:
-            is_dead = await outages.note_failure(slot, failure)
-            if is_dead:
-                state.fail(failure)  # and not with the reward for a failure that the policy causes
-            could_go_better = is_dead or (state.ending == "env_failed" and not failure.timed_out)
-            plays_again = could_go_better and state.attempts < MAX_ATTEMPTS
+            self._put(slot)
+            return False
+        is_own_fault = turns > 0 and any(turns == earlier for _, earlier in state.failed_attempts)
+        is_dead = await outages.note_failure(slot, failure, is_own_fault)
         self._put(slot)
-        return plays_again
+        if is_own_fault:
+            return False
+        if turns or not is_dead:
+            state.failed_attempts.append((slot, turns))
+        state.fail(failure)  # and not with the reward for a failure that the policy causes
+        return len(state.failed_attempts) < MAX_ATTEMPTS
 
     async def watch(self, notify: Notify) -> None:
         """Until it is cancelled."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from steadyrl.tasks.fillers import frame_rows
 from steadyrl.tasks.json_rows import read_json
 from steadyrl.tasks.rows import Row
 from steadyrl.tasks.tables import read_table
-from steadyrl.tasks.task_folders import GOAL_COLUMNS, TaskFolder
+from steadyrl.tasks.task_folders import GOAL_COLUMNS, TaskFolder, unread_files
 from steadyrl.tasks.yaml_rows import read_yaml
 
 _FILE_SUFFIXES = DATA_SUFFIXES + TASK_SUFFIXES
@@ -52,7 +53,11 @@ def read_rows(
         return tasks.rows(text_columns)
     files = _text_files(source, data.subset)
     if files:
-        return (row for file in files for row in _read_file(file, data, wanted, text_columns))
+        unread_suffixes = set(DATA_SUFFIXES) - {file.suffix.lower() for file in files}
+        others = sorted(one for one in files[0].parent.iterdir() if one.suffix.lower() in unread_suffixes)
+        doubts = unread_files(others, "A folder's rows come from files of one format. Convert the others.")
+        rows = (row for file in files for row in _read_file(file, data, wanted, text_columns))
+        return (replace(row, doubts=row.doubts + doubts) for row in rows)
     return _numbered(_undecoded(_load_dataset(source, data.subset)), source)
 
 

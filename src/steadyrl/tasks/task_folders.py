@@ -37,24 +37,37 @@ class TaskFolder:
         if not agent and data and not any(_count_tasks(path, keys) for path in yaml):
             return None
         counts = {path: _count_tasks(path, keys) for path in data if path.suffix.lower() in _JSON_SUFFIXES}
-        tasks = [path for path, count in counts.items() if count]
-        if not yaml and not (tasks and all(counts[path] == 1 and path.suffix.lower() == ".json" for path in tasks)):
+        single = [path for path, count in counts.items() if count == 1 and path.suffix.lower() == ".json"]
+        if not yaml and (not single or any(path.stem == "train" for path in data)):
             return None
+        homes = {folder, *(path.parent for path in (*yaml, *single))}  # a list elsewhere is likely a fixture
+        tasks = [path for path, count in counts.items() if count and path.parent in homes]
         return cls(tuple(sorted(yaml + tasks)), tuple(sorted(set(data) - set(tasks))), keys)
 
     def rows(self, text_columns: Collection[str]) -> Iterator[Row]:
-        doubts: tuple[Finding, ...] = ()
-        if self.others:
-            count = counted(len(self.others), "data file")
-            message = f"{count} beside the tasks, such as {self.others[0]}, will not be read."
-            fix = f"Only YAML files, and JSON files with a {' or '.join(self.keys)}, count as tasks."
-            doubts = (Finding("files-not-tasks", "warning", message, fix),)
+        doubts = unread_files(self.others, f"Only YAML, and JSON with a {' or '.join(self.keys)}, counts as a task.")
+        has_goals = any(_count_tasks(path, self.keys) for path in self.files)
         for path in self.files:
             is_json = path.suffix.lower() in _JSON_SUFFIXES
             rows = list(_read(path, self.keys, text_columns))
             for row in rows:
                 values = {"id": path.stem, **row.values} if len(rows) == 1 and is_json else row.values
-                yield replace(row, values=values, folder=path.parent, doubts=row.doubts + doubts)
+                own = row.doubts
+                if has_goals and not _has_goal(row, self.keys):
+                    message = f"{row.place} is taken for a task, though unlike others it has no {self.keys[0]}."
+                    own += (Finding("task-without-prompt", "warning", message, "If it is none, move it away."),)
+                yield replace(row, values=values, folder=path.parent, doubts=own + doubts)
+
+
+def unread_files(paths: Sequence[Path], fix: str) -> tuple[Finding, ...]:
+    if not paths:
+        return ()
+    message = f"{counted(len(paths), 'data file')} beside the tasks, such as {paths[0]}, will not be read."
+    return (Finding("files-not-tasks", "warning", message, fix),)
+
+
+def _has_goal(row: Row, keys: Sequence[str]) -> bool:
+    return not set(map(folded, keys)).isdisjoint(map(folded, row.values))
 
 
 def _read(path: Path, keys: Sequence[str], text_columns: Collection[str] = ()) -> Iterator[Row]:
@@ -71,4 +84,4 @@ def _count_tasks(path: Path, keys: Sequence[str]) -> int:
         if any(f'"{key}"'.encode() in start for key in keys):
             raise
         return 0
-    return len(rows) if rows and set(map(folded, rows[0].values)) & set(map(folded, keys)) else 0
+    return len(rows) if rows and _has_goal(rows[0], keys) else 0

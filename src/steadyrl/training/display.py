@@ -18,7 +18,7 @@ from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
-from steadyrl.core.text import counted, excerpt, printable
+from steadyrl.core.text import counted, excerpt, printable, without_secrets
 from steadyrl.core.vllm import Vllm
 from steadyrl.training.callbacks import Callback, Metrics, ModelPlan, TrainedWeights, shown_examples
 
@@ -82,7 +82,7 @@ class Display(Printer):
             )
             self.say(f"\nFirst prompt, as the model sees it ({sizes})", "bold")
             advice = "; raise run.shown_prompt_characters to see them"
-            self.say(both_ends(prompt.text, characters, advice).removesuffix("\n"), "cyan")
+            self.say(both_ends(without_secrets(prompt.text), characters, advice).removesuffix("\n"), "cyan")
         self.say()
 
     def on_weights_counted(self, trained: TrainedWeights) -> None:

@@ -80,6 +80,7 @@ def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | No
         unscored=unscored,
         examples=tuple(Example.of(group.task, group.episodes[0]) for group in first_groups[:EXAMPLES]),
         outcomes=dict(outcomes.most_common()),
+        lowest_reward=min(totals, default=None),
     )
     return evaluation, first_groups[: recipe.run.logged_groups_per_step]
 

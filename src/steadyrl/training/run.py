@@ -195,7 +195,13 @@ class TrainingRun(Callback):
         return step
 
     def _best_step(self) -> int | None:
-        scored = [(one.rank, -one.step) for one in self._evaluations if one.step and one.reward is not None]
+        lowest = min([0.0, *(min(one.lowest_reward or 0.0, one.reward or 0.0) for one in self._evaluations)])
+        kept = {*self._folder.saved_steps(), self.progress.steps_done} - {0}
+        scored = [
+            (one.rank(lowest), -(one.step or 0))
+            for one in self._evaluations
+            if one.step in kept and one.reward is not None
+        ]
         return -max(scored)[1] if scored else None
 
     def _save(self) -> None:

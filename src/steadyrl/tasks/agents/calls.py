@@ -14,9 +14,12 @@ MAX_CALL_CHARACTERS = 100_000
 _TOKENS = re.compile(r"""\"\"\".*?\"\"\"|"(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[()]""", re.DOTALL)
 _JSON_NAME_KEYS = ("name", "action", "action_type", "tool", "type")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'""", re.DOTALL)
-_ESCAPE = re.compile(r"""\\(?:([\\"'])|([ntrbf/\n]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})|.)""", re.DOTALL)
-# A drive, a variable or a dot before a single backslash; or a backslash and then a file's name.
-_WINDOWS_PATH = re.compile(r"""(\b[A-Za-z]:|%\w+%|[\s"']\.\.?)\\\w|^.[\w -]+(\\[\w -]+)+\.[A-Za-z]\w{1,3}.$""")
+_ODD_ESCAPE = re.compile(r"""\\\\|\\(?![ntrbf/"'\n]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00[0-9a-fA-F]{6})""")
+_FOLDERS = r"(?:\\[\w$~.-]{2,}(?: [\w().-]+){0,2}(?=\\\w\w))*\\[\w$~.-]{2,}"
+# After a drive, a variable or a server's name; or a whole string that ends in a file's name.
+_WINDOWS_PATH = re.compile(
+    rf"""(?:\b[A-Za-z]:|%\w+%|(?<=["'])\\\\\w+){_FOLDERS}|(?<=^.)[\w.-]+(?:\\[\w-]{{2,}})+\.[A-Za-z]{{2,4}}(?=.$)"""
+)
 # What a call looks like in the formats of chat templates, and in JSON that does not parse.
 _OTHER_FORMAT = re.compile(
     r"<\|?(tool|function)_?calls?\w*\|?>|<(function|invoke)[= ]|\[TOOL_CALLS\]|<\|python_tag\|>|to=functions\."
@@ -103,13 +106,16 @@ def _spans(text: str, names: Collection[str]) -> Iterator[tuple[int, int, Parsed
 
 
 def _with_literal_backslashes(source: str) -> str:
-    """In a Windows path, or in a string with an escape that means nothing, a backslash stands for itself."""
+    """In a Windows path, and before a letter that makes no escape, a backslash stands for itself."""
+
+    def doubled(path: re.Match[str]) -> str:
+        # `Option A:\nthe first` has a line break, unlike `C:\new` alone or `C:\new.txt`.
+        is_label = re.fullmatch(r"[A-Z]:\\n\w*|[a-z]:\\n.*", path[0])
+        is_whole = len(path[0]) == len(path.string) - 2 and path[0][4:5].islower()
+        return path[0] if is_label and not is_whole else path[0].replace("\\", "\\\\")
 
     def mended(string: re.Match[str]) -> str:
-        has_odd_escape = any(escape.lastindex is None for escape in _ESCAPE.finditer(string[0]))
-        if not (has_odd_escape or _WINDOWS_PATH.search(string[0])):
-            return string[0]
-        return _ESCAPE.sub(lambda one: one[0] if one[1] in ('"', "'") else one[0].replace("\\", "\\\\"), string[0])
+        return _ODD_ESCAPE.sub(r"\\\\", _WINDOWS_PATH.sub(doubled, string[0]))
 
     return _STRING.sub(mended, source) if "\\" in source else source
 

@@ -68,20 +68,19 @@ class EpisodeState:
         self.task, self._spec, self._style = task, spec, style
         self.rules = read_rules(task.columns)
         self.max_turns = self.rules.max_turns or spec.max_turns
-        self.attempts = 0
+        self.failed_attempts: list[tuple[int, int]] = []  # each is the worker, and the turns played on it
         self.restart()
         self.reset = ResetRequest(self._row(), seed if self.rules.seed is None else self.rules.seed, round_number)
 
     def restart(self) -> None:
         """Forgets all that has been played."""
-        self.attempts += 1
         self._goal = text_of(self.task.messages[-1])
         if self.task.images:
             self._goal = self._goal.replace(MARKER, "").strip()
         self.ending: Ending | None = None
         self.failure: WorkerFailure | None = None
         self.doubts: dict[object, Finding] = {}  # by what makes each the same as another episode's
-        self.trace: list[TracedCall] = []
+        self.trace: list[TracedCall] = []  # for the search for shared state
         self._seen = CheckedObservation()
         self._new_images: Images = ()
         self._exchanges: list[Exchange] = []
@@ -90,6 +89,10 @@ class EpisodeState:
         self._rewards: list[float] = []
         self._reached: dict[str, float] = {}
         self._idle_turns = 0
+
+    @property
+    def turns_played(self) -> int:
+        return len(self._exchanges)
 
     def _row(self) -> dict[str, Any]:
         if [message["role"] for message in self.task.messages] not in (["user"], ["system", "user"]):

@@ -30,17 +30,17 @@ class Outages:
     def note_success(self, slot: int) -> None:
         del self._failures[slot]
 
-    async def note_failure(self, slot: int, failure: WorkerFailure) -> bool:
-        """Returns whether the machine itself is down. If not, the failure was the episode's own."""
-        self._failures[slot] += 1
+    async def note_failure(self, slot: int, failure: WorkerFailure, is_episodes_fault: bool) -> bool:
+        """Returns whether the machine is down."""
+        self._failures[slot] = 1 if is_episodes_fault else self._failures[slot] + 1
         is_dead = not await self._probe(slot)
+        self._cause = f"{self._name(slot)} {failure.what}."
         if is_dead or self._failures[slot] > 1:
-            self._cause = f"{self._name(slot)} {failure.what}."
             self._down_since[slot] = time.monotonic()
-            self._recoveries[slot] = Background(self._recover(slot, is_dead))
-        if is_dead:
-            message = f"{self._cause} It is tried again until it answers, and its episodes are played again."
-            self.news.append(Finding("instance-down", "warning", message))
+            self._recoveries[slot] = Background(self._recover(slot))
+            self.news.append(Finding("instance-down", "warning", f"{self._cause} It is set aside until it answers."))
+        elif not is_episodes_fault:
+            self.news.append(Finding("episode-replayed", "note", f"{self._cause} Its episode is played again."))
         return is_dead
 
     def raise_if_hopeless(self) -> None:
@@ -59,7 +59,7 @@ class Outages:
         for recovery in self._recoveries.values():
             recovery.cancel()
 
-    async def _recover(self, slot: int, was_dead: bool) -> None:
+    async def _recover(self, slot: int) -> None:
         while True:
             wait_seconds = FIRST_WAIT_SECONDS * WAIT_FACTOR ** min(self._failures[slot] - 1, 20)
             await asyncio.sleep(min(wait_seconds, MAX_WAIT_SECONDS))
@@ -67,8 +67,7 @@ class Outages:
                 break
             self._failures[slot] += 1
         del self._down_since[slot]
-        if was_dead:
-            self.news.append(Finding("instance-back", "note", f"{self._name(slot)} answers again."))
+        self.news.append(Finding("instance-back", "note", f"{self._name(slot)} answers again."))
 
     def _name(self, slot: int) -> str:
         return without_secrets(f"The instance {excerpt(self._spec.instances[slot], 200)}")

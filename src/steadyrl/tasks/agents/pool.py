@@ -79,7 +79,7 @@ class EnvPool:
         seconds = _NO_DEADLINE_SECONDS if isinstance(request, AgentRequest) else self.spec.timeout_seconds
         reply = await on_new_thread(_exchange, self._workers[slot], request, seconds)
         if isinstance(request, ResetRequest) and isinstance(reply, CheckedObservation):
-            self._good_reset = self._good_reset or request
+            self._good_reset = request
         return cast(CheckedObservation | WorkerFailure, reply)
 
     async def stop(self, slot: int) -> None:
