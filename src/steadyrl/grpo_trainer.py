@@ -15,6 +15,7 @@ from steadyrl.core.recipe import Model
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.run_folder import RunFolder
+from steadyrl.training.arguments import ROWS_WITHOUT_PROMPTS
 from steadyrl.training.callbacks import Callback
 from steadyrl.training.hub import create_repository, upload
 
@@ -48,7 +49,9 @@ class GRPOTrainer:
         self.result: RunResult | None = None
         self.processing_class = processing_class
         if train_dataset is None and sections.get("environment_factory"):
-            train_dataset = _placeholder_rows(self.args)
+            if self.args.max_steps <= 0:
+                raise InputError("Without a train_dataset, nothing says how long to train. Set max_steps.")
+            train_dataset = ROWS_WITHOUT_PROMPTS
         train_dataset = list(train_dataset) if isinstance(train_dataset, Iterator) else train_dataset
         rows = train_dataset[:1].to_dict("records") if hasattr(train_dataset, "iterrows") else train_dataset
         first_row = next(iter(rows or ()), None)
@@ -124,13 +127,6 @@ class GRPOTrainer:
             trained = dict(_load(final).named_parameters(remove_duplicate=False))
             for name, weight in self._model.named_parameters():  # in float32, since bfloat16 would lose small updates
                 weight.data = trained[name].data.to(weight.device, copy=True)
-
-
-def _placeholder_rows(args: Any) -> list[dict[str, Any]]:
-    """For an environment whose reset gives the whole prompt."""
-    if args.max_steps <= 0:
-        raise InputError("Without a train_dataset, nothing says how long to train. Set max_steps.")
-    return [{"prompt": [{"role": "user", "content": ""}]}] * int(args.generation_batch_size // args.num_generations)
 
 
 def _load(final: Path) -> Any:

@@ -120,6 +120,11 @@ def test_calls_are_read_and_their_results_follow_as_the_template_would_show_them
             ["5", "2"],
         ),
         ("qwen3", f"<think>{call('add', a=7)}</think>Let me see.\n{call('add', a=1)}", ["2"]),
+        ("qwen3", f"Sure. {call('add', a=1)}\nI will wait.", ["2"]),
+        ("qwen3", f"I will do:\n```\n{call('add', a=1)}\n```", ["2"]),
+        ("qwen3", f"{call('add', a=1)}\nOr `{call('add', a=5).replace(chr(10), '')}` later.", ["2"]),
+        ("qwen3", f"{call('add', a=1)}\n<think>maybe\n{call('add', a=5)}", ["2"]),
+        ("mistral_medium_3_5", '[TOOL_CALLS]shout[ARGS]{"word": "<think>a</think>"}', ["<THINK>A</THINK>"]),
         ("qwen3", call("shout", word="<tool_call> `x`"), ["<TOOL_CALL> `X`"]),
         (
             "qwen3",
@@ -149,6 +154,9 @@ def test_calls_as_models_write_them(template, reply, results):
         ("qwen3", call("add", a=1) + '\n<tool_call>\n{"name": "add"', "unparseable"),
         ("qwen3", '<tool_call>["add"]</tool_call>', "unparseable"),
         ("qwen3", "add(1, 2)", "unparseable"),
+        ("qwen3", 'print("hello")', "finished"),
+        ("qwen3", call("add", a=1).replace("arguments", "parameters"), "unparseable"),
+        ("qwen3_coder", "<tool_call><function=add></function><function=add></function></tool_call>", "unparseable"),
         ("qwen3", '[TOOL_CALLS]add[ARGS]{"a": 1}', "unparseable"),
         ("qwen3_coder", call("add", a=1), "unparseable"),
         (
@@ -163,6 +171,22 @@ def test_a_call_that_is_not_meant_or_not_whole_never_runs(template, reply, outco
         (episode,) = on.play(reply)
         assert (episode.outcome, episode.reward > 0) == (outcome, outcome == "finished")
         assert bool(on.recorder.messages("malformed-tool-call")) == (outcome == "unparseable")
+
+
+def test_gemma_4s_answer_leaves_out_the_calls_and_results_of_its_turn():
+    with stage(tools=[add], template="gemma4", rewards=NO_REWARD) as on:
+        (episode,) = on.play("<|channel>thought\nhm<channel|><|tool_call>call:add{a:41}<tool_call|>", "No idea.")
+        assert episode.text == "No idea."
+
+
+def test_an_argument_whose_type_is_a_reference_is_cast_too():
+    parameters = {"properties": {"p": {"$ref": "#/$defs/P"}}, "$defs": {"P": {"type": "object"}}}
+    row = {"prompt": "Go.", "tools": [{"name": "move", "parameters": parameters}]}
+    with stage({"tool_format": "native"}, row, template="qwen3_5_nothink", rewards=NO_REWARD) as on:
+        (episode,) = on.play(
+            '<tool_call>\n<function=move>\n<parameter=p>\n{"x": 1}\n</parameter>\n</function>\n</tool_call>'
+        )
+        assert episode.message["tool_calls"][0]["function"]["arguments"] == {"p": {"x": 1}}
 
 
 def test_ids_rewards_and_completions_are_trls_own(monkeypatch):

@@ -46,6 +46,7 @@ async def secret(*, task):
         ('<tool_call>{"name": "add", "arguments": {"a": 2, "b": 2}}</tool_call>', "Result: 4"),
         ("secret(task={'answer': 'mine'})", 'Result: {"word": "tea"}'),
         ('{"name": "add", "arguments": "{\\"a\\": 7}"}', "Result: 8"),
+        ('add("<think>", "</think>")', "Result: <think></think>"),
         ("add()", "Error: TypeError: add() missing 1 required positional argument: 'a'"),
     ],
 )
@@ -75,6 +76,7 @@ def test_a_call_is_never_evaluated_and_any_other_reply_is_the_answer():
         "Like this:\n```\nadd(2, 3)\n```\nSo 5",
         "Write `<tool_call>` to call one.",
         "sqrt(2)",
+        'print("hello")',
     ],
 )
 def test_a_call_that_is_only_thought_of_or_quoted_does_not_run(reply):
@@ -85,7 +87,6 @@ def test_a_call_that_is_only_thought_of_or_quoted_does_not_run(reply):
     "reply",
     [
         "ad(1, 2)",
-        'weather(city="Oslo")',
         '{"name": "plus", "arguments": {"a": 1}}',
         '{"name": "add", "arguments": {"a": 1}',
         "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
@@ -99,6 +100,11 @@ def test_a_call_that_cannot_be_read_is_no_answer(reply):
         (episode,) = on.play(reply)
         assert (episode.outcome, episode.reward) == ("unparseable", 0)
         assert on.recorder.messages("malformed-tool-call")
+
+
+def test_an_answer_that_looks_like_a_call_is_pointed_out():
+    with stage({"tools": [add]}, rewards=[lambda completion: 1]) as on:
+        assert on.play('weather(city="Oslo")')[0].outcome == "finished" and on.recorder.messages("unknown-tool")
 
 
 def test_a_call_within_thinking_that_the_template_opened_does_not_run():

@@ -96,6 +96,7 @@ class ToolReply:
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
     is_malformed: bool = False  # it tries to call a tool, and that cannot be read
+    quotes_a_call: bool = False  # it holds one that it only talks about
 
     def message(self) -> Message:
         message: dict[str, Any] = {"role": "assistant", "content": self.content}

@@ -18,7 +18,7 @@ _CHANNEL_FORMATS = {
         },
     },
     ("<|channel>", "<channel|>"): {  # Gemma 4
-        "start_anchor": "<|turn>model\n",
+        "start_anchor": ["<|turn>model\n", "<tool_response|>"],
         "fields": {"reasoning_content": {"open": "<|channel>thought\n", "close": "<channel|>"}, "content": {}},
     },
 }

@@ -11,7 +11,7 @@ from steadyrl.core.seeds import derive_seed
 from steadyrl.model.chat import ANSWERED, ASKED, FIRST_TURN, Chat
 from steadyrl.model.replies import up_to_stop_string
 from steadyrl.model.tool_formats import FORMATS, ToolFormat
-from steadyrl.tasks.agents.calls import looks_like_a_call, without_code
+from steadyrl.tasks.agents.calls import MAX_CALLS, looks_like_a_call
 
 _THINKING = (
     ("<think>", "</think>"),
@@ -20,6 +20,8 @@ _THINKING = (
     ("<|channel>thought", "<channel|>"),  # Gemma 4
 )
 _CHANNEL_MARKS = re.compile(r"<\|start\|>assistant|<\|channel\|>(final|commentary)<\|message\|>|<\|end\|>")
+_QUOTING = re.compile(r"```.*?```(?=\s*\S)|(?<!`)`[^`\n]+`|<think>.*?(?:</think>|\Z)", re.DOTALL)
+_CALL_KEYS = {"name", "arguments", "id", "type"}
 _TRIAL_CALL = ToolCall("a1b2c3d4e", "trial_7q0", {"count": 2, "word": ANSWERED})
 _TRIAL_PROPERTIES = {"count": {"type": "integer", "description": "n"}, "word": {"type": "string", "description": "w"}}
 _TRIAL_TOOL = {
@@ -55,20 +57,23 @@ class ToolCallReader:
     def read(self, turn: Turn, tools: Sequence[ToolSchema], stop_strings: Sequence[str] = ()) -> ToolReply:
         text = self._chat.replies.read(turn, stop_strings).text
         reasoning, said = _split_thinking(turn.prompt.text[-40:], self._chat.replies.spell(turn.spoken_ids))
-        start = self._first_call(said) if tools else None
-        if start is None:
+        spans, quotes = self._find_calls(said) if tools else ([], False)
+        if not spans:
             content = self._cleaned(said, stop_strings) if reasoning is not None else text
             names = [tool["function"]["name"] for tool in tools]
-            is_malformed = bool(tools) and looks_like_a_call(said, names) and not self._quotes_a_call(said)
-            return ToolReply(text, content, reasoning, is_malformed=is_malformed)
+            is_malformed = bool(tools) and not quotes and looks_like_a_call(said, names)
+            return ToolReply(text, content, reasoning, is_malformed=is_malformed, quotes_a_call=quotes)
         assert self._format is not None
-        found = None if turn.stop_reason == "length" else self._parse(self._format, said[start:], tools)
-        if not found:
+        is_cut = turn.stop_reason == "length" or len(spans) > MAX_CALLS
+        parsed = [None] if is_cut else [self._parse(self._format, said[span], tools) for span in spans]
+        if not all(parsed):
             return ToolReply(text, self._cleaned(said, stop_strings), reasoning, is_malformed=True)
+        found = [call for calls in parsed for call in calls or ()]
         # Mistral's templates want nine letters or digits, and others show the id to the model, so it must repeat.
         ids = (f"{derive_seed(len(turn.prompt.ids), number, str(call)):09x}"[-9:] for number, call in enumerate(found))
         calls = tuple(ToolCall(id_, *call) for id_, call in zip(ids, found, strict=True))
-        return ToolReply(text, self._cleaned(said[:start], ()), reasoning, calls)
+        content = self._cleaned(said[: spans[0].start], ()).removesuffix("```").strip()
+        return ToolReply(text, content, reasoning, calls, quotes_a_call=quotes)
 
     def _formats(self) -> Iterator[ToolFormat]:
         yield from FORMATS.values()
@@ -87,36 +92,43 @@ class ToolCallReader:
             return self._parse(candidate, text, [_TRIAL_TOOL]) == [(_TRIAL_CALL.name, _TRIAL_CALL.arguments)]
         return False
 
-    def _first_call(self, said: str) -> int | None:
-        """Where the calls begin. One in backticks, or in the middle of a sentence, is only being talked about."""
+    def _find_calls(self, said: str) -> tuple[list[slice], bool]:
+        """Where the calls are, and whether there are others: in backticks, in thinking or within a sentence."""
         if self._format is None:
-            return None
-        closing = self._format.field.get("close_pattern") or re.escape(str(self._format.field.get("close")))
-        unquoted = without_code(said)
-        for start in re.finditer(self._format.start, unquoted):
-            words_before = _CHANNEL_MARKS.sub("", unquoted[: start.start()].rpartition("\n")[2]).strip()
-            words_after = re.split(closing, said[start.start() :])[1:][-1:]
-            if not (words_before and "".join(words_after).strip()):
-                return start.start()
-        return None
-
-    def _quotes_a_call(self, said: str) -> bool:
-        return self._format is not None and re.search(self._format.start, said) is not None
+            return [], False
+        opening = re.compile(self._format.start)
+        closing = re.compile(self._format.field.get("close_pattern") or re.escape(str(self._format.field.get("close"))))
+        spans: list[slice] = []
+        quotes, at = False, 0
+        while len(spans) <= MAX_CALLS and (start := opening.search(said, at)):
+            quoted = next((one for one in _QUOTING.finditer(said, at) if one.end() > start.start()), None)
+            if quoted and quoted.start() < start.start() and quoted[0] != said.strip():
+                quotes, at = True, quoted.end()
+                continue
+            end = closing.search(said, start.end())
+            before = _CHANNEL_MARKS.sub("", said[at : start.start()].rpartition("\n")[2])
+            at = end.end() if end else len(said)
+            after = opening.split(said[at:].partition("\n")[0], maxsplit=1)[0]
+            if re.search(r"\w", before) and re.search(r"\w", after):
+                quotes = True
+            else:
+                spans.append(slice(start.start(), at))
+        return spans, quotes
 
     def _parse(self, kind: ToolFormat, text: str, tools: Sequence[ToolSchema]) -> list[tuple[str, Any]] | None:
-        """The name and the arguments of each call. None unless every call that begins can be read."""
+        """The name and the arguments of each call in one block. None unless all of it can be read."""
+        if any(text.count(opening) != text.count(closing) for opening, closing in kind.argument_tags):
+            return None
         template = {"start_anchor": "\0", "fields": {"tool_calls": {**kind.field, "repeats": True}}}
-        schemas: list[Any] = list(tools)
         with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            parsed = self._chat.tokenizer.parse_response(text, template, prefix="", tools=schemas)["tool_calls"]
-            functions = [one for block in parsed for one in _functions(block)]
-            calls = [(one["name"], one.get("arguments", {})) for one in functions]
+            schemas = list(map(_with_types_in_place, tools))
+            (block,) = self._chat.tokenizer.parse_response(text, template, prefix="", tools=schemas)["tool_calls"]
+            functions = _functions(block)
+            calls = [(one["name"], one.get("arguments", {})) for one in functions if one.keys() <= _CALL_KEYS]
             is_typed = all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls)
-            # A mark within an argument's value begins nothing.
-            values = repr(calls)
-            is_whole = len(re.findall(kind.start, text)) - len(re.findall(kind.start, values)) <= len(parsed)
-            if kind.argument_start:
-                is_whole &= text.count(kind.argument_start) == sum(len(arguments) for _, arguments in calls)
+            is_whole = len(calls) == len(functions) and (not kind.argument_tags or text.count("<function=") <= 1)
+            for opening, _ in kind.argument_tags:
+                is_whole &= text.count(opening) == sum(len(arguments) for _, arguments in calls)
             return calls if is_typed and is_whole else None
         return None
 
@@ -125,6 +137,21 @@ class ToolCallReader:
         for mark in self._chat.replies.turn_marks:
             said = said.replace(mark, "")
         return up_to_stop_string(said, stop_strings).strip()
+
+
+def _with_types_in_place(tool: ToolSchema) -> Any:
+    """transformers casts an argument by its type, and does not follow the `$ref` that pydantic puts in its place."""
+    parameters = tool["function"].get("parameters") or {}
+
+    def typed(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        known = parameters.get("$defs") or parameters.get("definitions") or {}
+        choices = {key: list(map(typed, schema[key])) for key in ("anyOf", "oneOf") if key in schema}
+        return known.get(str(schema.get("$ref")).rpartition("/")[2], schema | choices)
+
+    properties = {name: typed(schema) for name, schema in (parameters.get("properties") or {}).items()}
+    return {"name": tool["function"]["name"], "parameters": {"properties": properties}}
 
 
 def _functions(block: Any) -> list[Any]:
@@ -137,8 +164,7 @@ def _split_thinking(prompt_end: str, text: str) -> tuple[str | None, str]:
     """The thinking that a reply starts with, and the rest. Thinking that never ends leaves no rest."""
     for opening, closing in _THINKING:
         whole = opening + text if prompt_end.rstrip().endswith(opening) else text
-        before, found, inside = whole.partition(opening)
-        if found and "<tool_call>" not in before:
-            thinking, _, after = inside.partition(closing)
-            return thinking.strip(), before + after
+        if whole.lstrip().startswith(opening):
+            thinking, _, after = whole.partition(opening)[2].partition(closing)
+            return thinking.strip(), after
     return None, text

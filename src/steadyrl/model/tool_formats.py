@@ -13,7 +13,7 @@ _WHOLE_CALL = {"type": "function", "function": "{content}"}
 class ToolFormat:
     start: str  # a regular expression for where a call begins, however it goes on
     field: Mapping[str, Any]
-    argument_start: str | None = None  # in tags, an argument that is not closed would silently be left out
+    argument_tags: tuple[tuple[str, str], ...] = ()  # an argument that is not closed would silently be left out
 
 
 def _json(start: str, opening: str, closing: str, transform: Mapping[str, Any] = _NAMED_CALL) -> ToolFormat:
@@ -21,10 +21,10 @@ def _json(start: str, opening: str, closing: str, transform: Mapping[str, Any] =
     return ToolFormat(start, field)
 
 
-def _tags(opening: str, closing: str, argument_start: str, argument: str) -> ToolFormat:
+def _tags(opening: str, closing: str, tags: tuple[str, str], argument: str) -> ToolFormat:
     """Values are text, which transformers casts to the types of the tool's schema."""
     field = {"open_pattern": opening, "close_pattern": closing, "content": "xml-inline", "transform": _NAMED_CALL}
-    return ToolFormat("<tool_call>", field | {"content_args": {"tag_pattern": argument}}, argument_start)
+    return ToolFormat("<tool_call>", field | {"content_args": {"tag_pattern": argument}}, (tags,))
 
 
 _GEMMA = _json(r"<\|tool_call>", rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>")
@@ -34,13 +34,13 @@ FORMATS = {
     "Qwen3.5": _tags(
         rf"<tool_call>\s*<function={_NAME}>",
         r"</function>\s*</tool_call>",
-        "<parameter=",
+        ("<parameter=", "</parameter>"),
         r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
     ),
     "GLM": _tags(
         rf"<tool_call>{_NAME}(?=\s*<(?:arg_key|/tool_call)>)",
         "</tool_call>",
-        "<arg_key>",
+        ("<arg_key>", "</arg_value>"),
         r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
     ),
     "Llama 3": _json(

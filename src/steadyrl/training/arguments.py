@@ -17,6 +17,10 @@ from steadyrl.core.text import excerpt
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe | None
 
+ROWS_WITHOUT_PROMPTS = (
+    {"prompt": [{"role": "user", "content": ""}]},
+) * 1024  # for a reset that gives the whole prompt
+
 _NOT_LORA_OPTIONS = (
     *("r", "lora_alpha", "target_modules", "task_type", "inference_mode"),
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
@@ -44,6 +48,8 @@ def make_job(source: RecipeSource, overrides: Iterable[str], sections: Mapping[s
     file = Path(source) if isinstance(source, str | os.PathLike) else None
     if file and RunFolder(file).holds_a_run:  # a run folder stands for its recipe
         file = file / "recipe.yaml"
+    if source is None and sections.get("environment_factory") and "data" not in sections:
+        sections = {**sections, "data": ROWS_WITHOUT_PROMPTS}
     sections = _with_trl_tools(sections)
     layers = [sections] if file or source is None else [source, sections]
     settings = [_settings(_plain(layer), objects) for layer in layers]

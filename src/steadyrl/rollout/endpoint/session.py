@@ -132,8 +132,7 @@ class AgentSession:
         finally:
             transcript.is_busy, self._last_active = False, time.monotonic()
         reply = self._tools.tool_calls.read(turn, request.tools if request.may_call else (), stop_strings)
-        if reply.is_malformed:
-            self._state.doubt_call(reply.text)
+        self._state.doubt_native_calls(reply, request.tools)
         for stop in request.stop_strings:  # as OpenAI does, and unlike the recipe's
             reply = replace(reply, content=reply.content.partition(stop)[0])
         answer = ChatReply(f"chatcmpl-{name:x}-{self._repeats[name]}", turn, reply)

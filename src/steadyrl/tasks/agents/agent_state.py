@@ -1,5 +1,6 @@
 """An episode of a user's agent, which makes its own prompts and ends when it returns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from steadyrl.tasks.agents.episode_state import EpisodeState, PromptView
 from steadyrl.tasks.agents.requests import CheckedObservation
 from steadyrl.tasks.agents.tool_state import row_as_given
 from steadyrl.tasks.isolation import WorkerFailure
+
+_REFUSAL = re.compile(r"env\.max_turns|context.?(length|window)", re.IGNORECASE)
 
 
 class AgentEpisodeState(EpisodeState):
@@ -33,7 +36,7 @@ class AgentEpisodeState(EpisodeState):
             self._reply, self.ending = last_content if seen.answer is None else seen.answer, self.refusal or "done"
         elif isinstance(seen, CheckedObservation):
             self.fail(WorkerFailure("got no reply from the endpoint. Give its client endpoint.base_url", False))
-        elif self.refusal and exchanges and not seen.timed_out:  # it has passed our refusal on, and earned nothing
+        elif self.refusal and exchanges and _REFUSAL.search(seen.what):  # it has passed that on, and earned nothing
             self._rewards.append(0.0)
             self.ending = self.refusal
         else:

@@ -8,9 +8,12 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 MAX_CALL_CHARACTERS = 100_000
+MAX_CALLS = 256  # in one reply
+_MAX_BROKEN_OBJECTS = 16  # each takes a search to the end of the reply
 _TOKENS = re.compile(r"""\"\"\".*?\"\"\"|"(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[()]""", re.DOTALL)
 _JSON_NAME_KEYS = ("name", "action", "action_type", "tool", "type")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\\n]|\\.)*'""", re.DOTALL)
@@ -25,6 +28,7 @@ _OTHER_FORMAT = re.compile(
     r"<\|?(tool|function)_?calls?\w*\|?>|<(function|invoke)[= ]|\[TOOL_CALLS\]|<\|python_tag\|>|to=functions\."
     r"""|\{\s*["']name["']\s*:\s*["'][\w.-]+["']\s*,\s*["'](arguments|parameters)["']"""
 )
+_ARGUMENTS = re.compile(r"""\w\([^()\n]*\)|":\s*"[^"\n]*\"""")
 _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
 _WRAPPING = re.compile(r"</?\w+>|```\w*|[\s`;,*\[\]]|\band\b")  # that may stand around a call which is meant
 
@@ -37,8 +41,10 @@ class ParsedCall:
 
 
 def after_thinking(reply: str) -> str:
-    """Thinking that never ends takes the rest of the reply."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    """Thinking that never ends takes the rest of the reply. A tag within a call's arguments is only text."""
+    tags = _ARGUMENTS.sub(lambda match: " " * len(match[0]), reply) if "think>" in reply else reply
+    start = len(tags) - len(tags.rpartition("</think>")[2])
+    return reply[start : start + len(tags[start:].partition("<think>")[0])]
 
 
 def find_calls(reply: str, names: Collection[str]) -> Iterator[ParsedCall | None]:
@@ -49,7 +55,9 @@ def find_calls(reply: str, names: Collection[str]) -> Iterator[ParsedCall | None
 def find_tool_calls(reply: str, names: Collection[str]) -> list[ParsedCall] | None:
     """Those that a reply makes, and does not merely quote. None if it tries to make one that cannot be read."""
     text = after_thinking(reply)
-    spans = list(_spans(text, names))
+    spans = list(islice(_spans(text, names), MAX_CALLS + 1))
+    if len(spans) > MAX_CALLS:
+        return None
     rest = list(text)
     for start, end, _ in spans:
         rest[start:end] = " " * (end - start)
@@ -63,17 +71,18 @@ def find_tool_calls(reply: str, names: Collection[str]) -> list[ParsedCall] | No
 
 
 def looks_like_a_call(text: str, names: Collection[str]) -> bool:
-    """In any common format, and under any name."""
-    if _OTHER_FORMAT.search(without_code(text)):
-        return True
-    whole = re.fullmatch(r"[\s`]*([\w.-]+)\((.*)\)[\s`]*", text, re.DOTALL)
-    if not whole:
-        return False
-    # `sqrt(2)` may be an answer, and `find(city="Oslo")` is none.
-    return bool(difflib.get_close_matches(whole[1], names, cutoff=0.7) or re.match(r"""\w+=|["']""", whole[2]))
+    """In any common format, or as a plain call of nearly one of the `names`."""
+    name = lone_call_name(text)
+    return bool(_OTHER_FORMAT.search(_without_code(text)) or difflib.get_close_matches(name or "", names, cutoff=0.7))
 
 
-def without_code(text: str) -> str:
+def lone_call_name(text: str) -> str | None:
+    """If the text is one call and nothing else. That may well be an answer, as `sqrt(2)` is."""
+    whole = re.fullmatch(r"([\w.-]+)\(.*\)", text.strip(" \n`"), re.DOTALL)
+    return whole[1] if whole else None
+
+
+def _without_code(text: str) -> str:
     """With spaces in place of what backticks quote within other text."""
     blanked = _CODE.sub(lambda match: " " * len(match[0]), text)
     return blanked if blanked.strip() else text
@@ -93,11 +102,12 @@ def _is_quoted(prose: str, start: int, end: int) -> bool:
 def _spans(text: str, names: Collection[str]) -> Iterator[tuple[int, int, ParsedCall | None]]:
     spelling = {name.lower(): name for name in names} | {name: name for name in names}
     opening = re.compile(rf"""\b({"|".join(map(re.escape, names))})\(|\{{\s*\"""", re.IGNORECASE)
-    at = 0
-    while match := opening.search(text, at):
+    at = broken = 0
+    while broken < _MAX_BROKEN_OBJECTS and (match := opening.search(text, at)):
         rest = text[match.start() : match.start() + MAX_CALL_CHARACTERS]
         call, length = _python_call(rest) if match[1] else _json_call(rest)
         at = max(match.end(), match.start() + length)
+        broken += not length
         name = call and (spelling.get(call.name) or spelling.get(call.name.lower()))
         if call and name:
             yield match.start(), at, ParsedCall(name, call.args, call.kwargs)

@@ -7,12 +7,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from steadyrl.core.agent import ActionKind, EnvSpec, Wording
-from steadyrl.core.episodes import Ending, Episode, Exchange, Images, Message, Play, Task, ToolCall, ToolSchema, text_of
+from steadyrl.core.episodes import (
+    Ending,
+    Episode,
+    Exchange,
+    Images,
+    Message,
+    Play,
+    Task,
+    ToolCall,
+    ToolReply,
+    ToolSchema,
+    text_of,
+)
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.images import ImageRef
 from steadyrl.core.text import excerpt, without_secrets
 from steadyrl.tasks.agents import gui
+from steadyrl.tasks.agents.calls import after_thinking, lone_call_name
 from steadyrl.tasks.agents.prompts import build_agent_messages, observation_message
 from steadyrl.tasks.agents.requests import CheckedObservation, EnvRequest, EnvTraits, ResetRequest, StepRequest
 from steadyrl.tasks.agents.rules import read_rules
@@ -157,6 +170,10 @@ class EpisodeState:
             self._idle_turns = self._idle_turns_after(action, seen)
             self._exchanges.append(Exchange(self._reply, action, seen.text, reward, state))
             self._seen = seen
+            name = lone_call_name(after_thinking(self._reply)) if seen.done and not seen.text else None
+            if name and (self._spec.is_native or not self._spec.name):
+                message = f"An answer to {self.task.place} looks like a call of {excerpt(name)}, which is not a tool."
+                self.doubts["lone"] = Finding("unknown-tool", "warning", message, "It is scored as the final answer.")
         self.ending = self._ending_after(seen)
 
     def finish(self, seen: CheckedObservation | WorkerFailure) -> None:
@@ -192,6 +209,16 @@ class EpisodeState:
         message = f"A reply to {self.task.place} has a tool call that cannot be read: {excerpt(reply, 200)}."
         fix = "unparseable_share counts such replies. If all are like it, check env.tool_format and max_new_tokens."
         self.doubts.setdefault("malformed", Finding("malformed-tool-call", "warning", without_secrets(message), fix))
+
+    def doubt_native_calls(self, reply: ToolReply, tools: Iterable[ToolSchema]) -> None:
+        if reply.is_malformed:
+            self.doubt_call(reply.text)
+        if reply.quotes_a_call:
+            message = f"A reply to {self.task.place} only quotes a tool call, which is therefore not run."
+            self.doubts.setdefault("quoted", Finding("quoted-tool-call", "note", message))
+        for name in sorted({call.name for call in reply.calls} - {tool["function"]["name"] for tool in tools}):
+            message = f"A reply to {self.task.place} calls {excerpt(name)}, which is not a tool."
+            self.doubts.setdefault("unknown", Finding("unknown-tool", "warning", message))
 
     def _earn(self, seen: CheckedObservation) -> float:
         """Returns what this observation adds."""

@@ -48,9 +48,7 @@ class ToolEpisodeState(EpisodeState):
         self._action = "\n".join(map(str, reply.calls)) or reply.text
         self._conversation.append(reply.message())
         offered = frozenset(tool["function"]["name"] for tool in self.task.tools)
-        for name in {call.name for call in reply.calls} - offered:
-            message = f"A reply to {self.task.place} calls {excerpt(name)}, which is not a tool. The model is told so."
-            self.doubts.setdefault("unknown", Finding("unknown-tool", "warning", message))
+        self.doubt_native_calls(reply, self.task.tools)
         has_code = self._spec.name or self._spec.tools or self._spec.mcp
         if reply.calls and has_code and self._rounds != self._spec.max_tool_rounds:
             self._rounds += 1
@@ -63,6 +61,11 @@ class ToolEpisodeState(EpisodeState):
     def observe(self, seen: CheckedObservation | WorkerFailure) -> None:
         super().observe(seen)
         self._conversation += seen.messages if isinstance(seen, CheckedObservation) else ()
+        if self.ending == "turn_limit" and "max_turns" not in self._spec.model_fields_set:
+            message = (
+                f"An episode of {self.task.place} was still calling tools after {self.max_turns} turns, and was ended."
+            )
+            self.doubts["limit"] = Finding("turn-limit", "note", message, "To allow more, raise env.max_turns.")
 
     def finish(self, seen: CheckedObservation | WorkerFailure) -> None:
         super().finish(seen)
@@ -94,11 +97,15 @@ def tools_for(task: Task, traits: EnvTraits) -> tuple[ToolSchema, ...]:
     runnable = {schema["function"]["name"]: schema for schema in traits.schemas[name]}
     cell = task.columns.get("tools")
     cell = structured(cell) if isinstance(cell, str) else cell
-    if cell is None or cell == "":
+    entries = cell if isinstance(cell, list) else [cell]
+    is_the_environments = (
+        traits.scores and cell and not any(isinstance(one, Mapping) or str(one) in runnable for one in entries)
+    )
+    if cell is None or cell == "" or is_the_environments:
         if not (runnable or traits.scores):
             raise InputError(f"{task.place}: the row has no tools. Give it a `tools` column, or set env.tools.")
         return tuple(runnable.values())
-    return tuple(_row_tool(entry, runnable, task.place) for entry in (cell if isinstance(cell, list) else [cell]))
+    return tuple(_row_tool(entry, runnable, task.place) for entry in entries)
 
 
 def _row_tool(entry: Any, runnable: Mapping[str, ToolSchema], place: str) -> ToolSchema:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -58,5 +59,9 @@ def schema_of(name: str, tool: Tool) -> ToolSchema:
 
 
 def _takes_task(tool: Tool) -> bool:
+    """One that is typed as text and described in the docstring is an argument for the model like any other."""
     parameter = inspect.signature(tool).parameters.get(TASK_PARAMETER)
-    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+    if parameter is None or parameter.kind is not parameter.KEYWORD_ONLY:
+        return False
+    is_described = re.search(rf"^\s*{TASK_PARAMETER}\b.*:", inspect.getdoc(tool) or "", re.MULTILINE)
+    return not (is_described and parameter.annotation in (str, "str"))
