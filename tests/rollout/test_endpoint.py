@@ -151,7 +151,7 @@ def test_images_and_stop_strings():
 
 
 def test_the_agents_sdk_runs_its_tools_unchanged():
-    import agents
+    agents = pytest.importorskip("agents")  # it does not install beside the oldest pydantic that steadyrl takes
 
     agents.set_tracing_disabled(True)
 
