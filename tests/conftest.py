@@ -6,6 +6,8 @@ os.environ.update(
 )
 
 import json
+import re
+from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,21 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+# Under `make test-floors`, where transformers itself differs.
+_NEED_A_NEWER_TRANSFORMERS = {
+    r"test_sampled_logprobs_equal_stock_transformers\[nemotron_h": "the two differ by 4e-5 there",
+    r"test_the_learner_uses_the_samplers_experts.*granitemoehybrid": "the reference's router has other outputs",
+    r"test_calls_are_read_and.*lfm2_2_5": "it has no parser for this format, which is therefore refused",
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if version("transformers").startswith("5.18.") else ():
+        for pattern, reason in _NEED_A_NEWER_TRANSFORMERS.items():
+            if re.match(pattern, item.name):
+                item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.fixture(autouse=True)

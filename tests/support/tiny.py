@@ -8,10 +8,11 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import SkipTest
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import steadyrl
 from steadyrl.backends.probe import load_policy
@@ -153,6 +154,8 @@ def make_tokenizer(template=TEMPLATE):
 @functools.cache
 def model_folder(family="llama", template=TEMPLATE, **changes):
     """As in many real checkpoints, padding is the EOS token, and the generation config has a second EOS and a bias."""
+    if family not in CONFIG_MAPPING:
+        raise SkipTest(f"this version of transformers has no {family}")
     folder = Path(tempfile.mkdtemp(prefix=f"tiny-{family}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     settings = _COMMON | (SHARED_FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES | PLAIN_FAMILIES)[family] | changes

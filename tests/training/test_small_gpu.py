@@ -53,7 +53,9 @@ def plain_peft(base, adapter):
 
 
 def saved_in_four_bits(family="llama", **settings):
-    in_four_bits(wide(family), **settings).save_pretrained("packed")
+    model = in_four_bits(wide(family), **settings)
+    model.generation_config.do_sample = True  # or its settings would not be saved
+    model.save_pretrained("packed")
     make_tokenizer().save_pretrained("packed")
     return str(Path("packed").resolve())
 
