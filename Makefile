@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: quickstart test test-slow test-floors gpu-check lint bench wheel-check constraints
+.PHONY: quickstart test test-slow test-floors test-vllm gpu-check lint bench wheel-check constraints
 
 quickstart: .venv/installed
 	$(BIN)/steadyrl train examples/quickstart.yaml $(ARGS)
@@ -16,6 +16,10 @@ test-slow: .venv/installed-dev
 
 test-floors: .venv/installed-dev
 	.ci/floors-check $(ARGS)
+
+test-vllm: .venv/installed-dev
+	test -e .venv-vllm/built || .ci/build-vllm
+	STEADYRL_VLLM="$(CURDIR)/.venv-vllm/bin/vllm" $(BIN)/pytest tests/real_vllm $(ARGS)
 
 # A GPU machine often has torch and no network. There, unless .venv exists, this uses PYTHON as it is.
 gpu-check:

@@ -15,10 +15,12 @@ import torch
 
 import steadyrl
 from steadyrl.core.recipe_file import load_recipe
+from tests.rollout.test_endpoint import chatter
 from tests.support import vision
 from tests.support.ranks import on_ranks
 from tests.support.runs import largest_difference, metrics
 from tests.support.tiny import ROWS, Recorder, make_recipe, model_folder, train
+from tests.support.vllm import is_probe
 
 GENERATE = "/inference/v1/generate"
 ROOT = Path(__file__).parents[2]
@@ -26,7 +28,7 @@ ROOT = Path(__file__).parents[2]
 
 def on_call(route, numbers, fault):
     calls = itertools.count(1)
-    return lambda asked, body: fault() if asked == route and next(calls) in numbers else None
+    return lambda asked, body: fault() if asked == route and not is_probe(body) and next(calls) in numbers else None
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
@@ -46,7 +48,12 @@ def test_a_run_samples_from_each_steps_weights_on_all_servers_and_cleans_up(serv
 
 def test_the_gap_to_a_server_that_rounds_is_logged_and_corrected(serve):
     for name, overrides in {"corrected": [], "plain": ["algorithm.importance_sampling=none"]}.items():
-        train(name, [*overrides, "run.steps=1", "algorithm.importance_cap=1"], vllm=serve(dtype=torch.bfloat16).url)
+        train(
+            name,
+            [*overrides, "run.steps=1", "algorithm.importance_cap=1"],
+            vllm=serve(dtype=torch.bfloat16).url,
+            model={"lora": True},
+        )
     (corrected,), (plain,) = metrics("corrected"), metrics("plain")
     assert 1e-3 < corrected["logprob_gap_mean"] == plain["logprob_gap_mean"] < 0.1
     assert corrected["importance_capped_share"] > 0 == plain["importance_capped_share"]
@@ -137,6 +144,7 @@ def test_a_lasting_fault_or_stale_weights_stop_the_run_after_saving(serve, route
         ({}, ["sampling.top_k=30"], "--max-logprobs 30"),
         ({"lora": False}, ["model.lora.rank=40"], "--enable-lora and --max-lora-rank 64 and VLLM_ALLOW_RUNTIME"),
         ({"max_model_len": 27}, [], "--max-model-len"),
+        ({"dtype": torch.bfloat16}, [], "--dtype float32, since its bfloat16"),
         ({"key": "right-key"}, [], "Set VLLM_API_KEY"),
         ({}, ["sampling.temperature=2.5"], "vLLM takes none above 2"),
         ({}, ["sampling.top_p=0.9"], "Set sampling.top_k too"),
@@ -149,6 +157,85 @@ def test_a_server_or_recipe_that_cannot_work_is_told_what_it_needs(serve, monkey
     with pytest.raises(steadyrl.SteadyError, match=said) as raised:
         train(overrides=overrides, vllm=serve(**options).url)
     assert "wrong-key" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"version": "0.40.1"}, "version 0.40.1"),
+        ({"model": "owner/other"}, "serves owner/other"),
+        ({"dtype": torch.bfloat16}, "computes in bfloat16"),
+        ({"max_num_seqs": 3}, "only 3 sequences"),
+    ],
+)
+def test_a_server_that_differs_from_the_run_is_warned_of_and_still_serves(serve, options, said):
+    recorder = Recorder()
+    train(overrides=["run.steps=1"], vllm=serve(**options).url, model={"lora": True}, callbacks=[recorder])
+    (message,) = recorder.messages("vllm-differs")
+    assert said in message
+
+
+def test_a_server_with_another_base_is_found_by_its_logprobs(serve):
+    with pytest.raises(steadyrl.RunError, match="does not run the learner's model"):
+        train(vllm=serve(model_folder(intermediate_size=40)).url, model={"lora": True})
+
+
+def with_a_stale_head(server):
+    load, head = server._load, server.model.lm_head
+
+    def load_all_else(folder):
+        model = load(folder)
+        model.lm_head = head
+        return model
+
+    server._load = load_all_else
+    return server
+
+
+def test_a_stale_output_head_stops_the_run_before_step_2_samples(serve):
+    with pytest.raises(steadyrl.RunError, match=r"(?s)have not changed as the learner's.*Step 1 is saved"):
+        train(vllm=with_a_stale_head(serve()).url, optimizer={"lr": 1e-2})
+
+
+def test_a_gap_that_grows_is_reported_at_step_2_with_its_cause(serve):
+    recorder, server = Recorder(), serve(quantization="fp8")
+
+    def coarser(route, body):
+        if route == GENERATE and not is_probe(body) and len(server.bodies()) >= 2:
+            body["sampling_params"]["temperature"] = 1.3
+
+    server.meddle = coarser
+    train(vllm=server.url, callbacks=[recorder])
+    (finding,) = (one for one in recorder.findings if one.rule == "vllm-gap-grows")
+    assert finding.message.startswith("Step 2:") and "--quantization" in finding.fix
+
+
+def test_the_error_that_killed_a_server_is_kept(serve):
+    server = serve()
+
+    def die():
+        threading.Thread(target=server.close).start()
+        return 500, {"error": "the engine is dead"}
+
+    server.meddle = on_call(GENERATE, range(3, 99), die)
+    with pytest.raises(steadyrl.RunError, match="the engine is dead"):
+        train(vllm=server.url)
+
+
+def test_a_stop_string_ends_the_servers_work_too(serve):
+    server, recorder = serve(), Recorder()
+    train(overrides=["run.steps=1"], vllm=server.url, sampling={"stop_strings": list("abcd")}, callbacks=[recorder])
+    turns = [episode.turns[0] for group in recorder.groups[0] for episode in group.episodes]
+    replies = [reply for _, route, body, reply in server.traffic if route == GENERATE and not is_probe(body)]
+    sampled = sum(len(choice["token_ids"]) for reply in replies for choice in reply["choices"])
+    assert sampled == sum(len(turn.sampled_ids) for turn in turns) and "stop_string" in {
+        one.stop_reason for one in turns
+    }
+
+
+def test_an_agent_is_served_through_it(serve):
+    result = train(overrides=["run.steps=2"], vllm=serve().url, env={"agent": chatter}, rewards=[])
+    assert result.metrics["turns"] == 3 and result.metrics["logprob_gap"] < 1e-4 < result.metrics["grad_norm"]
 
 
 def test_a_server_that_is_down_is_named_before_the_weights_load(serve):
@@ -229,11 +316,13 @@ def test_routes_and_fields_are_those_in_vllms_source(serve):
     assert len({route for _, route, _, _ in server.traffic}) == 12
     for method, route, body, reply in server.traffic:
         handler = handlers[method, route]
-        if route == GENERATE:
+        if route == GENERATE and not is_probe(body):
             (choice, *_), entry = reply["choices"], reply["choices"][0]["logprobs"]["content"][0]
             shapes = {"GenerateRequest": body, "SamplingParams": body["sampling_params"]}
             shapes |= {"GenerateTokensResponse": reply, "GenerateTokensChoice": choice}
             shapes |= {"GenerateLogProbsContent": entry, "WeightVersionSpan": choice["weight_versions"][0]}
+        elif route == GENERATE:
+            continue
         elif "lora" in route:
             shapes = {re.search(r"request: (\w+LoRAAdapterRequest)", handler)[1]: body}
         else:

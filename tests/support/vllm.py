@@ -4,19 +4,24 @@ As vLLM does, it keeps what it has computed for a prompt until its prefix cache 
 that no training run wants.
 """
 
+import argparse
 import base64
 import copy
-import hashlib
 import io
 import json
+import os
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import peft
 import torch
 import transformers
 from PIL import Image
+
+from steadyrl.inference.vllm.engine import PROBE_SEED
 
 DEFAULTS = {"n": 1, "max_tokens": 16, "temperature": 0.1, "top_k": 1, "top_p": 0.5, "min_p": 0.5, "ignore_eos": False}
 _LOADING = threading.Lock()  # from_pretrained patches transformers for a while, and two at once would leave it patched
@@ -26,10 +31,19 @@ class Rejected(Exception):
     pass
 
 
+def is_probe(body):
+    return (body or {}).get("sampling_params", {}).get("seed", 0) >> 20 == PROBE_SEED.value >> 20
+
+
 class StandIn:
-    def __init__(self, folder, dtype=torch.float32, lora=True, dev_mode=True, key=None, processor=None, **config):
+    def __init__(
+        self, folder, dtype=torch.float32, lora=True, dev_mode=True, key=None, processor=None, port=0, **config
+    ):
         self.folder, self.dtype, self.key, self.dev_mode = str(folder), dtype, key, dev_mode
-        self.config = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20, "max_model_len": 256}
+        self.version_number, self.max_num_seqs = config.pop("version", "0.32.0"), config.pop("max_num_seqs", 256)
+        context = transformers.AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
+        self.config = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20, "max_model_len": context}
+        self.config |= {"model": self.folder, "dtype": str(dtype)}
         self.config |= {"return_sampling_mask": False, "quantization": None} | config
         self.lora_config = {"max_lora_rank": 16, "enable_tower_connector_lora": False} if lora else None
         self.sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
@@ -39,7 +53,7 @@ class StandIn:
         self._lock = threading.Lock()
         self.restart()
         handler = type("Handler", (_Handler,), {"stand_in": self})
-        self._server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", 0), handler)
+        self._server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", port), handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -49,10 +63,10 @@ class StandIn:
 
     def restart(self):
         self.model, self.version, self.adapters, self.cache = self._load(self.folder), "default", {}, {}
-        self.is_paused = False
+        self.is_paused = self.is_asleep = False
 
     def bodies(self, route="/inference/v1/generate"):
-        return [body for _, asked, body, _ in self.traffic if asked == route]
+        return [body for _, asked, body, _ in self.traffic if asked == route and not is_probe(body)]
 
     def _load(self, folder):
         kind = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
@@ -80,7 +94,15 @@ class StandIn:
                 return {"data": [{"id": name} for name in ("served", *self.adapters)]}
             case "GET", "/server_info":
                 config = {"model_config": self.config, "lora_config": self.lora_config}
+                config["scheduler_config"] = {"max_num_seqs": self.max_num_seqs}
                 return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": bool(self.lora_config)}}
+            case "GET", "/version" | "/health":
+                return {"version": self.version_number}
+            case "POST", "/sleep" | "/wake_up":
+                self.is_asleep = route == "/sleep"
+                return {"status": "sleeping" if self.is_asleep else "awake"}
+            case "POST", _ if self.is_asleep:
+                raise Rejected(400, "A real server has given up its memory, and would crash or never answer.")
             case "GET", "/weight_info":
                 return {"weight_version": self.version}
             case "POST", "/pause" | "/resume":
@@ -93,9 +115,6 @@ class StandIn:
             case "POST", "/update_weight_version":
                 self.version = body["new_version"]
                 return {"success": True}
-            case "POST", "/weight_checker":
-                weights = self.model.state_dict().items()
-                return {"checksums": {k: hashlib.sha256(v.float().numpy().tobytes()).hexdigest() for k, v in weights}}
             case "POST", "/reset_prefix_cache":
                 self.cache = {}
                 return {"success": True}
@@ -119,6 +138,8 @@ class StandIn:
             raise Rejected(404, "The model does not exist.")
         if (settings["temperature"] == 0 and settings["n"] > 1) or settings["logprobs"] > self.config["max_logprobs"]:
             raise Rejected(400, "n or logprobs is too large")
+        if settings["n"] > self.max_num_seqs or (settings.get("stop") and not settings["detokenize"]):
+            raise Rejected(400, "n is above max_num_seqs, or stop strings come without detokenize")
         ids, pixels = self._expanded(body["token_ids"], body.get("content_parts") or ())
         model = self.cache.setdefault((body["model"], tuple(ids)), model)
         choices = [self._choice(model, ids, pixels, settings, index) for index in range(settings["n"])]
@@ -143,7 +164,12 @@ class StandIn:
         generator, ids, entries = torch.Generator().manual_seed(settings["seed"] + index), [], []
         stops = {*settings["stop_token_ids"], *([] if settings["ignore_eos"] else [1])}
         room = min(settings["max_tokens"], self.config["max_model_len"] - len(prompt))
-        while len(ids) < room and stops.isdisjoint(ids):
+        tokenizer = settings.get("stop") and transformers.AutoTokenizer.from_pretrained(self.folder)
+
+        def has_stopped():
+            return not stops.isdisjoint(ids) or any(stop in tokenizer.decode(ids) for stop in settings.get("stop", ()))
+
+        while len(ids) < room and not has_stopped():
             logprobs = _processed(self._logits(model, prompt + ids, pixels), settings).log_softmax(-1)
             drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)
             ids.append(int(drawn if settings["temperature"] else logprobs.argmax()))
@@ -153,7 +179,7 @@ class StandIn:
             "index": index,
             "token_ids": ids,
             "logprobs": {"content": entries},
-            "finish_reason": "stop" if ids[-1] in stops else "length",
+            "finish_reason": "stop" if has_stopped() else "length",
             "weight_versions": [{"version": self.version, "start": 0, "end": len(ids)}],
         }
 
@@ -196,3 +222,28 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def main():
+    """As `vllm serve`. It dies once at the request that the file `die-at` numbers."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name in ("serve", "model", "--port", "--dtype", "--logprobs-mode"):
+        parser.add_argument(name)
+    parser.add_argument("--enable-lora", action="store_true")
+    given, others = parser.parse_known_args()
+    if "--no-such-flag" in others:
+        parser.error("unrecognized arguments: --no-such-flag")
+    print(f"pid {os.getpid()}", flush=True)
+    options = {"port": int(given.port), "logprobs_mode": given.logprobs_mode, "lora": given.enable_lora}
+    server = StandIn(given.model, getattr(torch, given.dtype), dev_mode="VLLM_SERVER_DEV_MODE" in os.environ, **options)
+
+    def meddle(route, body):
+        print(route, flush=True)
+        plan = Path("die-at")
+        if plan.exists() and plan.read_text() == f"{route} {len(server.bodies(route)) + 1}":
+            plan.unlink()
+            print("RuntimeError: the engine has met a fault", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    server.meddle = meddle
+    threading.Event().wait()

@@ -2,16 +2,20 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 
 from steadyrl.backends.config import BackendConfig
+from steadyrl.core.episodes import Turn
 from steadyrl.inference.engine import AsyncEngine, Engine
 from steadyrl.inference.local import LocalCore
 from steadyrl.inference.token_sampler import TokenSampler
 from steadyrl.learning.learner import UpdateCounter
+from steadyrl.learning.samples import make_samples
+from steadyrl.learning.updater import Updater
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import restore_weights
 
@@ -22,6 +26,8 @@ def make_engine(config: BackendConfig, policy: Policy) -> Engine:
 
 
 class Backend(ABC):
+    updater: Updater  # TRL's backend has none, and takes no vLLM
+
     def __init__(self, config: BackendConfig, policy: Policy, engine: Engine) -> None:
         self.config, self.policy, self.engine = config, policy, engine
         self.updates = UpdateCounter(config.recipe, config.plan, policy.network.compute_dtype, config.notify)
@@ -30,12 +36,23 @@ class Backend(ABC):
 
     def publish(self, steps_done: int) -> None:
         """Give the engine the weights as they are now. A local engine reads the learner's own, and needs nothing."""
-        if self.config.vllm and self._published_step != steps_done:
-            started, only_trained = time.perf_counter(), self.policy.saves_only_trained
+        vllm = self.config.vllm
+        if vllm is None:
+            return
+        started = time.perf_counter()
+        vllm.wake()
+        if self._published_step != steps_done:
             dtype = None if self.policy.adapter else self.policy.network.compute_dtype
-            with self.whole_policy(only_trained, dtype) as policy:
-                self.config.vllm.publish(policy)
+            with self.whole_policy(self.policy.saves_only_trained, dtype) as policy:
+                vllm.publish(policy)
+            vllm.prove_weights(self.score)
             self._published_step, self.publish_seconds = steps_done, time.perf_counter() - started
+
+    def score(self, turns: Sequence[Turn]) -> list[float]:
+        """The learner's log-prob of each sampled token."""
+        samples = [one for at, turn in enumerate(turns) for one in make_samples(at, [turn], [0.0] * len(turn.logprobs))]
+        logprobs = self.updater.logprobs(samples)
+        return [value for sample in samples for value in logprobs[sample.key].tolist()]
 
     @property
     def can_save(self) -> bool:

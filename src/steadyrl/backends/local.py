@@ -6,7 +6,7 @@ from steadyrl.backends.backend import Backend, make_engine
 from steadyrl.backends.config import BackendConfig
 from steadyrl.learning.learner import UpdateMetrics, learn
 from steadyrl.learning.samples import SampleBatch
-from steadyrl.learning.updater import LocalUpdater, Updater
+from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.policy import Policy
 
 OPTIMIZER_FOLDER = "optimizer"
@@ -16,7 +16,7 @@ class LocalBackend(Backend):
     def __init__(self, config: BackendConfig, policy: Policy) -> None:
         super().__init__(config, policy, make_engine(config, policy))
         updater = LocalUpdater(policy, config.recipe, config.notify)
-        self.updater: Updater = updater
+        self.updater = updater
         self.optimizer = updater.optimizer
 
     def learn(self, batch: SampleBatch) -> UpdateMetrics:

@@ -1,8 +1,7 @@
 """Loads a policy on the fastest path that gives the model's own logits, by trying each on a few tokens."""
 
-import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,6 +28,7 @@ from steadyrl.tasks.images import to_image_ref
 
 # On the logits' relative error.
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.03, torch.float32: 2e-4, torch.float64: 2e-5}
+_UNRELATED_ERROR = 0.8  # no rounding comes near this
 _PROMPT_TOKENS, _SAMPLED_TOKENS = 5, 3
 _LOADING = "while loading the model. Use a smaller one, or model.lora with model.quantization: nf4"
 _TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
@@ -39,53 +39,76 @@ def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
     """Leaves the model set to the attention that the chosen path needs."""
     plain = load_plain_policy(recipe, info, notify)
     model, config = plain.network.model, plain.network.config
-    dtype = next(model.get_input_embeddings().parameters()).dtype  # no autocast, for the sharpest comparison
-    if _may_run_fused_kernels(plain.network):  # some of them refuse float32
-        dtype = plain.network.compute_dtype
-    network = plain.network.on(model, dtype)
-    turns = _trial_turns(network)
-    with loading("a model that runs. Its own forward pass fails"), out_of_memory_as(_LOADING):
-        expected = _stock_logits(replace(plain, network=network), turns)
-    if not expected.isfinite().all():
-        fix = (
-            "It overflows in float16; set model.dtype: float32"
-            if dtype == torch.float16
-            else "Its weights are damaged; start from another checkpoint"
-        )
-        raise InputError(f"The model's logits are not finite. {fix}.")
-
-    def find_fault(policy: Policy) -> str | None:
-        try:
-            error = _relative_error(replace(policy, network=network), turns, expected)
-            lost = hand_over_error(network) if policy.shares_prefix else 0.0
-        except Exception as failure:  # whatever the model's code raises, this path cannot serve it
-            if is_out_of_memory(failure):
-                raise
-            return first_line(failure)
-        if not (error <= _tolerance(network) or _is_only_rounding(policy, network, turns, error)):
-            return f"its logits differ by {error:.1e}"
-        return None if lost <= HAND_OVER_TOLERANCE else "its recurrent layers do not carry a prompt's gradient"
+    trials = _trials(plain)
 
     if recipe.memory.share_prefix and info.plain_reason is None:
         config._attn_implementation = attention.NAME
         shared = replace(plain, shares_prefix=True)
-        fault = find_fault(shared)
+        fault = _find_fault(shared, trials)
         if fault is None:
             return shared
         if recipe.algorithm.routing_replay:
             raise InputError(f"algorithm.routing_replay cannot serve this model: {fault}. Turn it off.")
         config._attn_implementation = plain.stock_attention
         notify(Finding("plain-path", "warning", f"This model takes the plain path, which is slower: {fault}."))
-    fault = find_fault(plain)
+    fault = _find_fault(plain, trials)
     if fault is None:
         return plain
     uncached = replace(plain, samples_with_cache=False)
-    if find_fault(uncached) is None:
+    if _find_fault(uncached, trials) is None:
         notify(Finding("no-cache", "warning", f"This model samples without a cache, which is slow: {fault}."))
         return uncached
     raise InputError(
         f"steadyrl cannot reproduce this {model.config.model_type} model's logits: {fault}. Choose another."
     )
+
+
+def check_on_device(policy: Policy) -> None:
+    """For a policy whose path was chosen on the host, and whose kernels are therefore still untried."""
+    fault = _find_fault(policy, _trials(policy))
+    if fault:
+        fix = "Set memory.share_prefix: false." if policy.shares_prefix else "Choose another model.dtype."
+        raise InputError(f"On {policy.network.device} steadyrl cannot reproduce this model's logits: {fault}. {fix}")
+
+
+@dataclass(frozen=True)
+class _Trial:
+    network: Network  # in the type that is tried
+    turns: list[Turn]
+    expected: Tensor
+
+
+def _trials(policy: Policy) -> list[_Trial]:
+    """In the weights' own type, for the sharpest comparison, and in the run's, for the kernels that it will use."""
+    own, model = policy.network, policy.network.model
+    dtypes = [next(model.get_input_embeddings().parameters()).dtype, own.compute_dtype]
+    trials = []
+    for dtype in dict.fromkeys(dtypes[1:] if _may_run_fused_kernels(own) else dtypes):  # some of those refuse float32
+        network = own.on(model, dtype)
+        turns = _trial_turns(network)
+        with loading("a model that runs. Its own forward pass fails"), out_of_memory_as(_LOADING):
+            trials.append(_Trial(network, turns, _stock_logits(replace(policy, network=network), turns)))
+        if not trials[-1].expected.isfinite().all():
+            fix = "Its weights are damaged; start from another checkpoint"
+            fix = "It overflows in float16; set model.dtype: float32" if dtype == torch.float16 else fix
+            raise InputError(f"The model's logits are not finite. {fix}.")
+    return trials
+
+
+def _find_fault(policy: Policy, trials: list[_Trial]) -> str | None:
+    for trial in trials:
+        try:
+            error = _relative_error(replace(policy, network=trial.network), trial.turns, trial.expected)
+            lost = hand_over_error(trial.network) if policy.shares_prefix else 0.0
+        except Exception as failure:  # whatever the model's code raises, this path cannot serve it
+            if is_out_of_memory(failure):
+                raise
+            return first_line(failure)
+        if not (error <= _tolerance(trial.network) or _is_only_rounding(policy, trial.network, trial.turns, error)):
+            return f"its logits differ by {error:.1e}"
+        if not lost <= HAND_OVER_TOLERANCE:
+            return "its recurrent layers do not carry a prompt's gradient"
+    return None
 
 
 def _may_run_fused_kernels(network: Network) -> bool:
@@ -100,7 +123,7 @@ def _tolerance(network: Network) -> float:
 
 def _is_only_rounding(policy: Policy, narrow: Network, turns: list[Turn], error: float) -> bool:
     """In 16 bits, a deep model or a near tie between experts can differ as much as a fault would. float32 tells."""
-    if narrow.compute_dtype.itemsize > 2 or not math.isfinite(error):
+    if narrow.compute_dtype.itemsize > 2 or not error < _UNRELATED_ERROR:
         return False
     wide = replace(policy, network=narrow.on(narrow.model, torch.float32))
     with suppress(RuntimeError, AssertionError), widened(narrow.model, narrow.compute_dtype):

@@ -7,20 +7,25 @@ import click
 
 from steadyrl.cli import options
 from steadyrl.cli.options import print_json, stdout_kept_clear
+from steadyrl.core.launcher import launched
 
 
 @click.command()
 @options.recipe
 @options.overrides
 @click.option("--against", metavar="trl", help="Also compare a step with TRL's GRPOTrainer.")
+@click.option("--devices", type=int, metavar="N", help="Also compare N devices with one; sets run.devices.")
 @options.as_json
-def command(recipe: Path, overrides: tuple[str, ...], against: str | None, as_json: bool) -> int:
+def command(recipe: Path, overrides: tuple[str, ...], against: str | None, devices: int | None, as_json: bool) -> int:
     """Check steadyrl's promises on the recipe's own model and data."""
     from steadyrl.api import verify
     from steadyrl.training.display import Printer
 
     with stdout_kept_clear(as_json):
-        verification = verify(recipe, overrides, against=against)
+        verification = verify(recipe, overrides, against=against, devices=devices)
+    place = launched()
+    if place and place.rank:
+        return 0 if verification.ok else 1
     if as_json:
         print_json({"ok": verification.ok, **asdict(verification)})
     else:

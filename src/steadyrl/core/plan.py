@@ -217,6 +217,12 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             f"Remove {', '.join(preset)} from algorithm.",
         ),
         (
+            recipe.memory.shard and recipe.run.devices == 1,
+            "nothing-to-shard",
+            "memory.shard is true, but there is only one device, so it saves no memory.",
+            "Add --devices, or remove it.",
+        ),
+        (
             algorithm.credit != "episode" and recipe.env is None,
             "credit-without-turns",
             f"algorithm.credit is {algorithm.credit}, but without an env each rollout has only one turn.",

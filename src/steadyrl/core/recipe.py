@@ -40,6 +40,7 @@ HARMLESS_KEYS = {
         *("memory", "model.device", "run.devices", "env.workers", "env.timeout_seconds", "env.isolate"),
         *("env.instances", "env.outage_seconds", "env.check_shared_state"),
         *("vllm.servers", "vllm.weights_folder", "vllm.timeout_seconds", "vllm.retries"),
+        *("vllm.launch", "vllm.devices", "vllm.args"),
     ),
     "none": (
         *(

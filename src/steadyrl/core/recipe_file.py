@@ -162,6 +162,9 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
                 section[key] = _anchored(text, folders)
         elif _is_path(text, folders) or _is_path(text.rpartition("@")[0], folders):
             section[key] = _anchored(text, folders)
+    vllm = values.get("vllm")
+    if isinstance(vllm, dict) and "/" in str(vllm.get("launch")):
+        vllm["launch"] = _anchored(str(vllm["launch"]), folders)
     for reward in values.get("rewards", ()):
         if isinstance(reward, dict) and isinstance(function := reward.get("function"), str):
             reward["function"] = _anchored_code(function, folders)

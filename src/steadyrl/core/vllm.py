@@ -1,9 +1,10 @@
 """The recipe's `vllm` section."""
 
-from typing import Annotated
+import shlex
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from steadyrl.core.fields import ONE_OR_MANY, Seconds, Section, Text, Whole
 
@@ -18,9 +19,31 @@ def _server_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
 
 
+def _words(given: object) -> object:
+    words = shlex.split(given) if isinstance(given, str) else given
+    return list(map(str, words)) if isinstance(words, list | tuple) else words
+
+
 class Vllm(Section):
-    servers: Annotated[tuple[Annotated[Text, AfterValidator(_server_url)], ...], ONE_OR_MANY, Field(min_length=1)]
+    servers: Annotated[tuple[Annotated[Text, AfterValidator(_server_url)], ...], ONE_OR_MANY] = ()
+    launch: bool | Text = False
+    devices: Annotated[tuple[Whole, ...], BeforeValidator(lambda one: [one] if isinstance(one, int) else one)] = ()
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     sample_ahead: bool = False
     weights_folder: Text | None = None
     timeout_seconds: Seconds = 1800
     retries: Annotated[Whole, Field(le=100)] = 5
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if bool(self.launch) == bool(self.servers):
+            raise ValueError("give either servers, for ones that are running, or `launch: true`")
+        if not self.launch and (self.devices or self.args):
+            raise ValueError("devices and args are for a server that steadyrl starts. Set launch, or remove them")
+        owned = [
+            word for word in self.args if word.partition("=")[0] in ("--host", "--port", "--api-key", "--hf-token")
+        ]
+        if owned:
+            flag = owned[0].partition("=")[0]
+            raise ValueError(f"args has {flag}, but steadyrl picks the address, and secrets go in variables. Remove it")
+        return self

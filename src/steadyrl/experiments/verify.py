@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -40,6 +41,9 @@ from steadyrl.tasks.order import Cursor
 from steadyrl.training.setup import Setup
 from steadyrl.training.sources import RolloutBatch, RolloutSource
 
+if TYPE_CHECKING:
+    from steadyrl.backends.distributed.rpc import Rpc
+
 # The checks run on a small cut of a step, so that they take a minute or two on any model.
 MAX_NEW_TOKENS = 16
 MAX_NEW_TOKENS_OF_AN_AGENT = 48  # enough for an action, without which no episode has a second turn
@@ -61,7 +65,7 @@ TOLERANCES = {
 Comparison = Callable[[Setup, Policy], list[Check]]
 
 
-def verify_setup(setup: Setup, against: Comparison | None = None) -> Verification:
+def verify_setup(setup: Setup, against: Comparison | None = None, rpc: "Rpc | None" = None) -> Verification:
     notify = setup.notify
 
     def notify_unless_expected(finding: Finding) -> None:
@@ -71,6 +75,9 @@ def verify_setup(setup: Setup, against: Comparison | None = None) -> Verificatio
     setup = replace(_cut_down(setup), notify=notify_unless_expected)
     setup.tools.monitor.kept_episodes = []  # shared state is one of the checks here, and stops nothing
     checks, device = _checks(setup, against), choose_device(setup.recipe.model)
+    if rpc:
+        gc.collect()
+        checks += _compare_devices(setup, rpc)
     if choose_dtype(setup.recipe, device, setup.info.config).itemsize > 2:
         return Verification(tuple(checks))
     # Weights that are trained are in float32 as it is. An adapter's frozen base would double in size.
@@ -91,10 +98,7 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
     start = compare_with_start(policy, setup.recipe.model, setup.info)
     backend = LocalBackend(setup, policy)
     batch = RolloutSource(setup, backend).next(0, Cursor())
-    episodes = [episode for group in batch.sampled[:COMPARED_GROUPS] for episode in group.episodes[:COMPARED_PER_GROUP]]
-    compared = [episode.turns[:COMPARED_TURNS] for episode in episodes if episode.turns]
-    if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
-        raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
+    compared = _compared(batch)
     checks = list(_compare(policy, setup, compared))
     if setup.tools.pool and not setup.tools.pool.spec.agent:
         checks.append(_independent_workers(setup))
@@ -109,6 +113,48 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
         make_check("start-logits", start.error, start.tolerance, detail),
         *checks,
         _export_and_reload(setup, policy),
+    ]
+
+
+def _compared(batch: RolloutBatch) -> list[Sequence[Turn]]:
+    episodes = [episode for group in batch.sampled[:COMPARED_GROUPS] for episode in group.episodes[:COMPARED_PER_GROUP]]
+    compared: list[Sequence[Turn]] = [episode.turns[:COMPARED_TURNS] for episode in episodes if episode.turns]
+    if not compared or all(one.ending == "env_failed" for group in batch.sampled for one in group.episodes):
+        raise RunError("The environment failed in every episode, so there is nothing to compare. Mend it.")
+    return compared
+
+
+def _compare_devices(setup: Setup, rpc: "Rpc") -> list[Check]:
+    """All ranks sample and learn as in a run. One device then learns from the same samples."""
+    from steadyrl.backends.distributed.backend import DistributedBackend
+    from steadyrl.backends.distributed.worker import Worker
+
+    recipe, backend = setup.recipe, DistributedBackend(setup, rpc)
+    episodes = _compared(RolloutSource(setup, backend).next(0, Cursor()))
+    sampled, samples = _samples(episodes, recipe, uneven=False), _samples(episodes, recipe, uneven=True)
+    sampler_gap = float(sampler_gaps(sampled, backend.updater.logprobs(sampled)).max())
+    logprobs = backend.updater.logprobs(samples)
+    old, reference = _made_up_policies(logprobs, recipe)
+    backward = partial(backend.updater.backward, samples, old, reference)
+    scale = backward_within_range(backward, backend.updater.gradient_norm, backend.updates.loss_scale).scale
+    gradient = rpc.all(Worker.whole_gradient, kind="joint")[0]
+
+    policy = load_policy(recipe, setup.info, lambda finding: None)
+    alone = _runner(policy, recipe, len(samples), setup.notify)
+    gap = _largest_difference(logprobs, {key: values.cpu() for key, values in alone.logprobs(samples).items()})
+    alone.backward(samples, old, reference, scale / BACKOFF if scale else 1.0)
+    logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
+    sampler_tolerance = TOLERANCES[torch.bfloat16][0] if setup.vllm else logprob_tolerance
+    detail = f"{recipe.run.devices} {'sharded' if recipe.memory.shard else 'replicated'} devices"
+    return [
+        make_check("devices-sampler-logprobs", sampler_gap, sampler_tolerance, f"sampler against learner, on {detail}"),
+        make_check("devices-logprobs", gap, logprob_tolerance, f"{detail} against one"),
+        make_check(
+            "devices-gradient",
+            gradient_distance(gradient, _gradient(policy)),
+            gradient_tolerance,
+            f"{detail} against one",
+        ),
     ]
 
 
@@ -198,10 +244,7 @@ def _compare(policy: Policy, setup: Setup, episodes: Sequence[Sequence[Turn]]) -
     detail = f"the {path} path against stock transformers"
     yield make_check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
 
-    # Made-up old and reference policies, so that clipping and KL take part. Their ratios lie well clear of the ends
-    # of any usual clip range, where rounding alone would switch a token's gradient off. Two samples in six are clipped.
-    old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
-    reference = _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
+    old, reference = _made_up_policies(logprobs, recipe)
     first_scale = FIRST_SCALE if policy.network.compute_dtype == torch.float16 else None
     backward, norm = partial(whole.backward, samples, old, reference), partial(gradient_norm, policy.trainable())
     scale = backward_within_range(backward, norm, first_scale).scale
@@ -215,6 +258,15 @@ def _compare(policy: Policy, setup: Setup, episodes: Sequence[Sequence[Turn]]) -
     stock_backward(policy, samples, old, reference, recipe, scale)
     yield make_check("fast-path-gradient", gradient_distance(gradient, _gradient(policy)), gradient_tolerance, detail)
     policy.network.model.zero_grad()
+
+
+def _made_up_policies(logprobs: Logprobs, recipe: Recipe) -> tuple[Logprobs, Logprobs | None]:
+    """An old and a reference policy, so that clipping and KL take part. Two samples in six are clipped.
+
+    The ratios lie well clear of the ends of any usual clip range, where rounding alone would switch a gradient off.
+    """
+    old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
+    return old, _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
 
 
 def _shifted(logprobs: Logprobs, offsets: Sequence[float]) -> Logprobs:

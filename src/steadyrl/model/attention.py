@@ -38,12 +38,17 @@ class Layout(Protocol):
 def attention_logits(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
     """Scaled and capped, in float32 or better: some models' logits are too large for 16 bits."""
     with torch.autocast(query.device.type, enabled=False):
-        if query.is_cuda and query.itemsize == 2 and not torch.is_grad_enabled():
+        if query.is_cuda and query.itemsize == 2 and not torch.is_grad_enabled() and _has_wide_output(query):
             logits = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
             logits = logits.unflatten(0, query.shape[:-2])
         else:
             logits = at_least_float32(query) @ at_least_float32(key).mT
     return scaled_logits(logits, options)
+
+
+def _has_wide_output(query: Tensor) -> bool:
+    """Before Ampere, a product of bfloat16 cannot be given in float32."""
+    return query.dtype == torch.float16 or torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def scaled_logits(logits: Tensor, options: AttentionOptions) -> Tensor:

@@ -22,7 +22,7 @@ from steadyrl.model.layer_dispatch import dispatch_to_layouts
 from steadyrl.model.network import Network
 from steadyrl.model.parts import auto_class, language_model, tower_weights
 from steadyrl.model.policy import Adapter, Policy
-from steadyrl.model.precision import choose_device, choose_dtype
+from steadyrl.model.precision import choose_device, choose_dtype, prepare_device
 from steadyrl.model.tower import Tower
 
 
@@ -30,6 +30,7 @@ def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy
     respect_core_limit()
     spec = recipe.model
     device = choose_device(spec)
+    prepare_device(device)
     compute_dtype = choose_dtype(recipe, device, info.config)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)

@@ -51,6 +51,11 @@ class Isolated:
         """False too after an abandoned call, whose answer must not be taken for the next one's."""
         return self._running and not self._busy
 
+    @property
+    def exit_code(self) -> int | None:
+        """None while the process lives."""
+        return self._supervisor.poll()
+
     def send(self, message: Any, timeout_seconds: float) -> None:
         self._busy, self._timeout_seconds, self._due = True, timeout_seconds, time.monotonic() + timeout_seconds
         with suppress(ConnectionError):  # a dead worker is reported by receive

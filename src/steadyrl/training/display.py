@@ -209,7 +209,8 @@ def _devices_label(recipe: Recipe) -> str:
 
 def _vllm_label(vllm: Vllm, importance_sampling: str) -> str:
     ahead = ", one step ahead" * vllm.sample_ahead
-    return f"vLLM at {', '.join(vllm.servers)}{ahead}; importance sampling: {importance_sampling}"
+    where = "that steadyrl starts" if vllm.launch else f"at {', '.join(vllm.servers)}"
+    return f"vLLM {where}{ahead}; importance sampling: {importance_sampling}"
 
 
 def _constraint_label(constraint: Constraint | str) -> str:

@@ -80,6 +80,19 @@ def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_token
     return TaskSet(task for task in tasks if task.index not in dropped)
 
 
+def first_overlong(
+    tasks: TaskSet, eval_tasks: TaskSet | None, recipe: Recipe, tools: RolloutTools, context_tokens: int
+) -> str | None:
+    """The place of the first task that does not fit this context along with its answer."""
+    for some, sampling in ((tasks, recipe.sampling), (eval_tasks or (), recipe.eval_sampling)):
+        room_tokens = context_tokens - sampling.max_new_tokens
+        for task in some:
+            shown = as_first_shown(task, tools)
+            if room_tokens <= 0 or (shown and tools.chat.length_if_over(shown, room_tokens)):
+                return task.place
+    return None
+
+
 def doubts_about_rows(tasks: TaskSet, recipe: Recipe) -> list[Finding]:
     """About columns that look as if steadyrl would act on them, where it would not."""
     env, findings = recipe.env, []

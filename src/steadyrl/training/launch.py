@@ -1,15 +1,17 @@
 """Starts or resumes a run: checks first, then loads, and touches the run folder last."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from steadyrl.backends.trl.options import TrlOptions
 from steadyrl.core.errors import InputError
-from steadyrl.core.findings import Finding
-from steadyrl.core.recipe import FROM_PYTHON
+from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.recipe import FROM_PYTHON, Recipe
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.results import RunResult
 from steadyrl.core.run_folder import RunFolder
@@ -24,6 +26,8 @@ from steadyrl.training.trackers import make_trackers
 if TYPE_CHECKING:
     from steadyrl.backends.distributed.rpc import Rpc
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -35,12 +39,16 @@ class Launch:
 
 
 def launch(request: Launch) -> RunResult:
-    """On several devices only rank 0 makes the run. However it ends, every rank ends likewise."""
     recipe = request.job.recipe
-    if recipe.run.devices == 1:
-        return _lead(request, rpc=None)
-    if recipe.run.trainer == "trl":
+    if recipe.run.devices > 1 and recipe.run.trainer == "trl":
         raise InputError("Training through TRL takes one device. Use --devices 1, or steadyrl's own trainer.")
+    return on_ranks(recipe, request.callbacks.notify, partial(_lead, request))
+
+
+def on_ranks(recipe: Recipe, notify: Notify, lead: Callable[["Rpc | None"], T]) -> T:
+    """On several devices only rank 0 calls `lead`. However that ends, every rank ends likewise."""
+    if recipe.run.devices == 1:
+        return lead(None)
     if recipe.model.name.startswith(FROM_PYTHON):
         raise InputError("On several devices each loads the model itself. Save it, and pass its folder as the model.")
     from steadyrl.backends.distributed.rendezvous import join_ranks
@@ -48,10 +56,10 @@ def launch(request: Launch) -> RunResult:
 
     with join_ranks(recipe.run.devices, recipe.model) as group:
         if group.rank:
-            return follow(group)
-        rpc = Rpc(group, request.callbacks.notify)
+            return cast(T, follow(group))
+        rpc = Rpc(group, notify)
         with rpc.dismissing_on_failure():
-            result = _lead(request, rpc)
+            result = lead(rpc)
         rpc.dismiss(result)
         return result
 

@@ -42,6 +42,8 @@ class TrainingRun(Callback):
         self.resume_flags = ""  # that the command which continues the run needs
         folder.claim(resume=bool(description["restarts"]))
         backend.check_folder(folder.path)
+        if setup.vllm:
+            setup.vllm.log_path = folder.path / "vllm.log"
         self.progress = progress = self._checkpoints.restore_last()
         self._rewind_and_describe(description)
         self._stop = StopRequest()
@@ -117,6 +119,8 @@ class TrainingRun(Callback):
         self._folder.append("metrics", metrics)
         self._logged_counters = self._backend.updates.counters
         self._monitor.add_metrics(metrics)
+        if self._setup.vllm and update.logprob_gap_mean is not None and not batch.was_ahead:
+            self._setup.vllm.watch_gap(step, update.logprob_gap_mean)
         self._callbacks.tell(lambda callback: callback.on_step(step, metrics))
 
     def evaluate_and_save(self) -> None:

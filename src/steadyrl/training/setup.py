@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
@@ -56,15 +57,22 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
 
         from steadyrl.inference.grammar import Grammar
         from steadyrl.inference.vllm.engine import VllmEngine
+        from steadyrl.inference.vllm.needs import ServerNeeds
         from steadyrl.model.chat import Chat
         from steadyrl.model.chat_checks import doubts_about_template
         from steadyrl.model.info import read_model_info
-        from steadyrl.model.precision import choose_device, choose_dtype, dtype_name
+        from steadyrl.model.precision import choose_device, choose_dtype, doubts_about_device, dtype_name
         from steadyrl.rollout.endpoint.server import EndpointServer
         from steadyrl.rollout.env_monitor import EnvMonitor
         from steadyrl.rollout.episode import render_view
         from steadyrl.rollout.tools import RolloutTools
-        from steadyrl.training.fitting import doubts_about_images, doubts_about_model, doubts_about_rows, fitting_tasks
+        from steadyrl.training.fitting import (
+            doubts_about_images,
+            doubts_about_model,
+            doubts_about_rows,
+            first_overlong,
+            fitting_tasks,
+        )
 
         device = choose_device(recipe.model)
         shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
@@ -72,7 +80,12 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         dtype = dtype_name(choose_dtype(recipe, device, info.config))
         model_doubts = doubts_about_model(recipe, info, dtype, trains)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
-        doubts = [*model_doubts, *tasks.doubts, *(eval_tasks.doubts if eval_tasks else ())]
+        doubts = [
+            *doubts_about_device(recipe.model),
+            *model_doubts,
+            *tasks.doubts,
+            *(eval_tasks.doubts if eval_tasks else ()),
+        ]
         server = running.enter_context(closing(EndpointServer())) if env and env.agent else None
         tools = RolloutTools(chat, scorer, pool, EnvMonitor(notify), server)
         if env and env.is_native:
@@ -102,7 +115,8 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         precision = f"{dtype}, with a 4-bit base" if info.is_quantized else dtype
         model_plan = ModelPlan(str(device), precision, plain_reason, first_prompt, info.images is not None)
         callbacks.tell(lambda callback: callback.on_model_plan(model_plan))
-        vllm = running.enter_context(closing(VllmEngine(recipe, info, chat, notify))) if recipe.vllm else None
+        needs = ServerNeeds(recipe, info, dtype, partial(first_overlong, tasks, eval_tasks, recipe, tools))
+        vllm = running.enter_context(closing(VllmEngine(needs, device, chat, notify))) if recipe.vllm else None
         yield Setup(
             recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode, callbacks.announce_group
         )

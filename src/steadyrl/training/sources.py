@@ -65,6 +65,8 @@ class RolloutSource:
             self._setup.notify(shortfall)
         if recipe.vllm and recipe.vllm.sample_ahead and steps_done + 1 < plan.steps:
             self._ahead = self._start(self._order.take(cursor, plan.prompts_per_step)[0], steps_done + 1)
+        if self._setup.vllm:
+            self._setup.vllm.sleep()
         rollouts, samples = make_batch(self._setup, kept, sampled)
         recomputed = None if engine.recomputed_tokens is None else recomputed_tokens
         return RolloutBatch(

@@ -40,6 +40,10 @@ class DistributedBackend(LocalBackend):
         Backend.__init__(self, config, rpc.worker.policy, engine)
         self._shards, self.optimizer = rpc.worker.shards, rpc.worker.updater.optimizer
         self.updater = DistributedUpdater(rpc)
+        if self._shards and not config.vllm:  # with vLLM the whole model need not fit, and each sync is proved anyway
+            rpc.all(Worker.gather_for_sampling, kind="joint")
+            rpc.all(Worker.check_gathered)
+            rpc.all(Worker.release)
 
     @property
     def can_save(self) -> bool:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from torch.distributed import Store
@@ -17,7 +17,8 @@ from steadyrl.core.text import printable
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 60.0
 SUSPICION_SECONDS = 3.0  # the silence that is enough, once a connection has broken
-GRACE_SECONDS = 20.0  # for the main thread to save and leave by itself; torchrun kills after 30
+GRACE_SECONDS = 20.0  # for the main thread to notice by itself; torchrun kills after 30
+SAVING_SECONDS = 900.0  # more, once it is known not to be stuck
 _FAILURE = "failure"
 
 
@@ -28,6 +29,8 @@ class Heartbeat:
         self._store, self._rank, self._size, self._children = store, rank, size, children
         self.name = f"Rank {rank} on {socket.gethostname()}"
         self.failure: str | None = None
+        self.is_noticed = False  # by the main thread
+        self.unblock: Callable[[], None] = lambda: None  # ends the collective calls that are under way
         self._silence_seconds = SILENCE_SECONDS
         self._failed, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -65,12 +68,13 @@ class Heartbeat:
                 self.report(cause)
             elif self._stopped.wait(BEAT_SECONDS):
                 return
-        if not self._stopped.wait(GRACE_SECONDS):
+        for child in self._children.values():  # a frozen one's connections then break
+            child.kill()
+        self.unblock()
+        if not (self._stopped.wait(GRACE_SECONDS) or (self.is_noticed and self._stopped.wait(SAVING_SECONDS))):
             message = f"error: {self.failure}\nSaved checkpoints are whole. Add --resume to go on."
             with suppress(OSError):
                 print(printable(message), file=sys.stderr, flush=True)
-            for child in self._children.values():
-                child.kill()
             os._exit(1)
 
     def _beat(self, heard: dict[int, bytes], quiet_beats: dict[int, int]) -> str | None:

@@ -1,7 +1,9 @@
 """The ranks of a job, and the collective calls among them. FSDP2 and sharded checkpoints make their own."""
 
+import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from steadyrl.backends.distributed.heartbeat import Heartbeat
+from steadyrl.backends.distributed.heartbeat import BEAT_SECONDS, Heartbeat
 from steadyrl.core.errors import RunError, SteadyError, first_line
 from steadyrl.core.text import without_secrets
 
@@ -26,25 +28,46 @@ class ProcessGroup:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, heartbeat: Heartbeat) -> None:
         self.rank, self.size, self.device, self.heartbeat = rank, size, device, heartbeat
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        self._last_call: Future[Any] | None = None
         with self.together():
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
             self._rpc = dist.new_group(backend="gloo", timeout=_RPC_TIMEOUT)
             self.mesh = init_device_mesh(device.type, (size,))  # now, since it may be a collective call itself
+            self.all_reduce([torch.zeros(1, device=device)])  # or NCCL would take its memory when there is least of it
+        if device.type == "cuda":
+            heartbeat.unblock = dist.distributed_c10d._abort_process_group
 
     def leave(self) -> None:
-        if self.device.type == "cuda" and self.heartbeat.failure:  # NCCL would wait for a call that cannot end
-            dist.distributed_c10d._abort_process_group()
-        else:
+        if self.heartbeat.failure and self.device.type == "cuda":  # the heartbeat has aborted the group
+            return
+        if self._last_call is None or wait([self._last_call], 4 * BEAT_SECONDS).done:  # or this would wait for it too
             dist.destroy_process_group()
+
+    def _unless_failed(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """gloo waits for a frozen rank without end, so it does that on a thread, which can be left behind."""
+        call = self._last_call = Future()
+
+        def run() -> None:
+            try:
+                call.set_result(collective(*args, **kwargs))
+            except Exception as error:
+                call.set_exception(error)
+
+        threading.Thread(target=run, name="steadyrl-collective", daemon=True).start()
+        while not wait([call], BEAT_SECONDS).done:
+            if self.heartbeat.failure:
+                raise RunError(self.heartbeat.failure)
+        call.result()
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """For work with collective calls. A rank that fails in it leaves the others waiting, so the group is lost."""
-        if self.heartbeat.failure:
-            raise RunError(self.heartbeat.failure)
         try:
+            if self.heartbeat.failure:
+                raise RunError(self.heartbeat.failure)
             yield
         except Exception as error:
+            self.heartbeat.is_noticed = True
             is_link_failure = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
             cause = (is_link_failure and self.heartbeat.find_the_missing()) or self.blame(error)
             raise RunError(self.heartbeat.report(cause)) from error
@@ -59,13 +82,13 @@ class ProcessGroup:
     def scatter(self, one_for_each: list[Any] | None = None) -> Any:
         """From the leader."""
         mine = [None]
-        dist.scatter_object_list(mine, one_for_each, src=0, group=self._rpc)
+        self._unless_failed(dist.scatter_object_list, mine, one_for_each, src=0, group=self._rpc)
         return mine[0]
 
     def gather(self, value: Any) -> list[Any]:
         """To the leader."""
         values = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=self._rpc)
+        self._unless_failed(dist.gather_object, value, values, dst=0, group=self._rpc)
         return values or []
 
     def largest(self, count: int) -> int:
@@ -77,7 +100,10 @@ class ProcessGroup:
         """In place. Small ones travel together."""
         for bucket in _buckets(tensors):
             flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
-            dist.all_reduce(flat)
+            if flat.is_cpu:
+                self._unless_failed(dist.all_reduce, flat)
+            else:
+                dist.all_reduce(flat)
             for tensor, total in zip(bucket, flat.flatten().split([one.numel() for one in bucket]), strict=True):
                 tensor.copy_(total.view_as(tensor))
 

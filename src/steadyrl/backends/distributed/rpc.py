@@ -12,7 +12,6 @@ from steadyrl.backends.distributed.process_group import ProcessGroup
 from steadyrl.backends.distributed.worker import Worker
 from steadyrl.core.errors import Interrupted, RunError, SteadyError
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.results import RunResult
 from steadyrl.core.signals import StopRequest, signals_held
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class RpcReply:
 
 @dataclass(frozen=True)
 class Dismissal:
-    outcome: RunResult | BaseException
+    outcome: object  # the leader's result, or its exception
 
 
 class Rpc:
@@ -75,7 +74,7 @@ class Rpc:
                 raise RunError(f"{failure}\n{error}") from None
             raise
 
-    def dismiss(self, outcome: RunResult | BaseException) -> None:
+    def dismiss(self, outcome: object) -> None:
         if isinstance(outcome, BaseException) and not isinstance(outcome, SteadyError | Interrupted):
             outcome = RunError(self.group.blame(outcome))
         with suppress(RunError), self.group.together():
@@ -84,7 +83,7 @@ class Rpc:
             self.group.gather(None)
 
 
-def follow(group: ProcessGroup) -> RunResult:
+def follow(group: ProcessGroup) -> Any:
     """Serve calls until dismissed, and end as the leader's run did."""
     worker, stop = Worker(group), StopRequest()
     with stop.listening():
@@ -99,7 +98,7 @@ def follow(group: ProcessGroup) -> RunResult:
         group.heartbeat.stop()
         with group.together():
             group.gather(None)
-        if isinstance(call.outcome, RunResult):
+        if not isinstance(call.outcome, BaseException):
             return call.outcome
         time.sleep(LINGER_SECONDS)
         raise call.outcome

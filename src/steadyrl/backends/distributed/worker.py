@@ -12,7 +12,7 @@ from torch import Tensor
 
 from steadyrl.backends.distributed.process_group import ProcessGroup
 from steadyrl.backends.distributed.sharding import ShardedPolicy, ShardedUpdater
-from steadyrl.backends.probe import load_policy
+from steadyrl.backends.probe import check_on_device, load_policy
 from steadyrl.core.episodes import Prompt
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import TOKENIZER_OBJECT, Constraint, Recipe
@@ -24,7 +24,7 @@ from steadyrl.learning.micro_batches import Backward, Logprobs
 from steadyrl.learning.samples import Sample
 from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.info import read_model_info
-from steadyrl.model.precision import choose_dtype, dtype_name
+from steadyrl.model.precision import choose_dtype, dtype_name, prepare_device
 
 PASSES_PER_CALL = 8  # more would keep a new request waiting, and fewer would have the ranks wait for each other
 
@@ -50,6 +50,7 @@ class Worker:
     def load(self, config: WorkerConfig) -> None:
         recipe, notify = config.recipe, self.findings.append
         info = read_model_info(recipe.model, config.shows_images, {TOKENIZER_OBJECT: config.tokenizer})
+        prepare_device(self._group.device)
         if recipe.memory.shard:
             dtype = dtype_name(choose_dtype(recipe, self._group.device, info.config))
             unwrapped = {"gradient_checkpointing": False, "offload_activations": False}
@@ -112,6 +113,19 @@ class Worker:
     def gather_for_sampling(self) -> None:
         assert self.shards
         self.shards.gather_for_sampling()
+
+    def check_gathered(self) -> None:
+        assert self.shards
+        check_on_device(self.shards.whole)
+
+    def whole_gradient(self) -> dict[str, Tensor]:
+        """On the leader's host, once `share_of_norm` has completed it."""
+        gradient: dict[str, Tensor] = {}
+        for name, weight in self.policy.trainable().items():
+            if weight.grad is not None:
+                whole = self._group.whole(weight.grad) if self.shards else weight.grad
+                gradient |= {name: whole.to("cpu", copy=True)} if self._group.rank == 0 else {}
+        return gradient
 
     def gather_on_leader(self, only_trained: bool, dtype: torch.dtype | None) -> None:
         assert self.shards

@@ -1,27 +1,37 @@
 """The engine that has vLLM servers do the work."""
 
 import asyncio
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from steadyrl.core.concurrency import on_new_thread
-from steadyrl.core.episodes import Turn
+from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.core.errors import RunError
 from steadyrl.core.findings import Finding, Notify
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.recipe import Sampling
+from steadyrl.core.seeds import ReplySeed
 from steadyrl.inference.engine import Request
-from steadyrl.inference.vllm.messages import Messages, vllm_seed
+from steadyrl.inference.vllm.messages import SEED_SPACING, Messages, vllm_seed
+from steadyrl.inference.vllm.needs import ServerNeeds
+from steadyrl.inference.vllm.process import VllmProcess
 from steadyrl.inference.vllm.server import Refused, Server, Unavailable, wait_before
+from steadyrl.inference.vllm.sync_check import Score, SyncCheck
 from steadyrl.inference.vllm.weights import OURS, Publisher
 from steadyrl.model.chat import Chat
-from steadyrl.model.info import ModelInfo
 from steadyrl.model.policy import Policy
 
 CALLS_PER_SERVER = 128  # at once; a call may hold a whole group
+MAX_RESTARTS = 3  # within one step
+PROBE_SEED = ReplySeed(("probe",), 0)
+_PROBE_TEXT, _PROBE_TOKENS, _PROBE_REPLIES = "Say 1, 2,", 8, 2
 
 
 @dataclass
@@ -42,31 +52,95 @@ class _Siblings:
 class VllmEngine:
     recomputed_tokens: int | None = None
 
-    def __init__(self, recipe: Recipe, info: ModelInfo, chat: Chat, notify: Notify) -> None:
-        assert recipe.vllm is not None
-        self._notify, self._retries = notify, recipe.vllm.retries
-        self._messages = Messages(info, chat)
+    def __init__(self, needs: ServerNeeds, device: torch.device, chat: Chat, notify: Notify) -> None:
+        settings = needs.recipe.vllm
+        assert settings is not None
+        self._needs, self._notify, self._retries = needs, notify, settings.retries
+        self._messages, self._sync = Messages(needs.info, chat), SyncCheck(needs, notify)
+        self._process = process = VllmProcess(needs, device) if settings.launch else None
         with ExitStack() as opened:
-            urls = dict.fromkeys(recipe.vllm.servers)
-            self._servers = [opened.enter_context(closing(Server(url, recipe.vllm))) for url in urls]
-            for server in self._servers:
-                server.admit(recipe)
-            self._weights = opened.enter_context(closing(Publisher(self._servers, recipe.vllm.weights_folder)))
+            urls = [process.url] if process else dict.fromkeys(settings.servers)
+            self._servers = [opened.enter_context(closing(Server(url, settings))) for url in urls]
+            for server in () if process else self._servers:
+                server.admit(needs, notify)
+            unties = bool(process and process.is_on_cpu)
+            weights = Publisher(self._servers, settings.weights_folder, chat if process else None, unties)
+            self._weights = opened.enter_context(closing(weights))
+            if process:
+                opened.callback(process.close)
+            opened.callback(self._stop_reviving)
             self.close = opened.pop_all().close
+        self.log_path: Path | None = None  # of a launched server
         self._in_flight: Counter[Server] = Counter()
-        self._choosing, self._restoring = threading.Lock(), threading.Lock()
+        self._choosing, self._restoring = threading.Lock(), threading.RLock()
         self._retried: list[str] = []
+        self._restarts: list[str] = []  # what the server said as it died, for each in this step
+        self._is_open, self._has_started, self._is_asleep = True, False, False
         self._unsent: _Siblings | None = None
         self._free_calls: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # only the latest loop's
+        prompt = Prompt("", tuple(chat.tokenizer.encode(_PROBE_TEXT)[:_PROBE_TOKENS]))
+        sampling = Sampling(
+            max_new_tokens=min(_PROBE_TOKENS, needs.recipe.sampling.max_new_tokens),
+            temperature=needs.recipe.sampling.temperature,
+        )
+        self._probe = Request(prompt, PROBE_SEED, sampling)
 
     def publish(self, policy: Policy) -> None:
         """Sample from these weights from now on."""
-        self._weights.publish(policy)
+        self._weights.write(policy)
+        if self._process and not self._has_started:
+            self._start(self._process)
+            self._has_started, self._servers[0].revive = True, self._revive
+            self._servers[0].admit(self._needs, self._notify)
+        self._weights.install_everywhere()
+
+    def prove_weights(self, score: Score) -> None:
+        for server in self._servers:
+            replies = min(_PROBE_REPLIES, server.most_rows or _PROBE_REPLIES)
+            self._sync.prove(server, self._call_with_retries(self._probe, replies, [server]), score)
+
+    def watch_gap(self, step: int, gap: float) -> None:
+        self._sync.watch(step, gap, self._servers)
+
+    def sleep(self) -> None:
+        """A server that shares the learner's GPU gives its memory back, until `wake`."""
+        if self._process and self._process.shares_device and not self._is_asleep:
+            self._servers[0].ask("/sleep?level=1", {})
+            self._is_asleep = True
+
+    def wake(self) -> None:
+        if self._is_asleep:
+            torch.cuda.empty_cache()
+            self._servers[0].ask("/wake_up", {})
+            self._is_asleep = False
+
+    def _start(self, process: VllmProcess) -> None:
+        if self.log_path is None:  # there is no run folder, as in verify
+            with tempfile.NamedTemporaryFile(prefix="steadyrl-vllm-", suffix=".log", delete=False) as file:
+                self.log_path = Path(file.name)
+        process.start(self._needs.base_name if self._weights.is_adapter else str(self._weights.path), self.log_path)
+
+    def _revive(self) -> None:
+        """Starts a launched server again if it has died, and gives it the current weights."""
+        with self._restoring:
+            if self._process is None or self._process.is_running or not self._is_open:
+                return
+            self._restarts.append(self._process.last_words())
+            if len(self._restarts) > MAX_RESTARTS:
+                raise RunError(f"vLLM has died {len(self._restarts)} times in one step. {self._restarts[0]}")
+            self._start(self._process)
+            self._weights.install(self._servers[0])
+
+    def _stop_reviving(self) -> None:
+        self._is_open = False
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
         yield
         retried, self._retried = self._retried, []
+        restarts, self._restarts = self._restarts, []
+        if restarts:
+            self._notify(Finding("vllm-restarted", "warning", f"vLLM died, and was started again. {restarts[0]}"))
         if retried:
             self._notify(Finding("vllm-retried", "warning", f"{retried[0]} Requests made again: {len(retried)}."))
 
@@ -76,7 +150,8 @@ class VllmEngine:
         if loop not in self._free_calls:
             self._free_calls, self._unsent = {loop: asyncio.Semaphore(CALLS_PER_SERVER * len(self._servers))}, None
         siblings = self._unsent
-        if siblings and siblings.is_followed_by(request):
+        most = min(server.most_rows or SEED_SPACING for server in self._servers)  # a server refuses a call for more
+        if siblings and siblings.is_followed_by(request) and siblings.count < most:
             siblings.count += 1
         else:
             siblings = self._unsent = _Siblings(request)
@@ -91,16 +166,17 @@ class VllmEngine:
         async with free_calls:
             if self._unsent is siblings:
                 self._unsent = None
-            return await on_new_thread(self._call_with_retries, siblings.first, siblings.count)
+            return await on_new_thread(self._call_with_retries, siblings.first, siblings.count, self._servers)
 
-    def _call_with_retries(self, request: Request, replies: int) -> tuple[Turn, ...]:
+    def _call_with_retries(self, request: Request, replies: int, servers: list[Server]) -> tuple[Turn, ...]:
         failed: Counter[Server] = Counter()
         while True:
             with self._choosing:
-                server = min(self._servers, key=lambda server: (failed[server], self._in_flight[server]))
+                server = min(servers, key=lambda server: (failed[server], self._in_flight[server]))
                 self._in_flight[server] += 1
             try:
                 wait_before(failed[server])
+                server.revive()
                 return self._ask(server, request, replies)
             except Unavailable as error:
                 if failed.total() >= self._retries:

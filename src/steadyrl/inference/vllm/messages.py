@@ -18,6 +18,7 @@ from steadyrl.model.info import ModelInfo
 SEED_SPACING = 2**20  # reply i gets the request's seed plus i, and no group is this large
 FLOOR = -9999.0  # vLLM's spelling of a log-prob that is not finite
 _BANNED = -1e9
+_MAX_BIASED_IDS, _MAX_STOP_STRINGS = 1024, 4  # in one request
 
 
 def vllm_seed(request: Request) -> int:
@@ -29,11 +30,13 @@ class Messages:
     def __init__(self, info: ModelInfo, chat: Chat) -> None:
         self._stop_ids, self._images, self._spell = chat.stop_ids, info.images, chat.replies.spell
         self._banned = sorted(id_ for id_ in info.banned_ids if id_ < info.config.get_text_config().vocab_size)
+        # Beyond vLLM's limit, image placeholders come first. The rest are padding, which a model all but never draws.
+        self._biased = sorted(self._banned, key=lambda id_: id_ not in chat.image_ids)[:_MAX_BIASED_IDS]
 
     def body(self, request: Request, replies: int, lists_choices: bool) -> dict[str, Any]:
         """Every field that shapes the distribution is given, so that no default of the server's can."""
         prompt, settings = request.prompt, request.sampling
-        sampling = {
+        sampling: dict[str, Any] = {
             "n": replies,
             "seed": vllm_seed(request),
             "max_tokens": settings.max_new_tokens,
@@ -46,12 +49,15 @@ class Messages:
             "frequency_penalty": 0.0,
             "repetition_penalty": 1.0,
             "watermarking": False,
-            "logit_bias": dict.fromkeys(map(str, self._banned), _BANNED) or None,
+            "logit_bias": dict.fromkeys(map(str, self._biased), _BANNED) or None,
             "ignore_eos": True,  # so that these are the only stop tokens
             "stop_token_ids": sorted(self._stop_ids),
             "logprobs": settings.top_k if lists_choices else 0,
             "detokenize": False,
         }
+        if settings.stop_strings:  # the reply is cut here all the same, so any that are left out only cost time
+            sampling |= {"detokenize": True, "stop": list(settings.stop_strings[:_MAX_STOP_STRINGS])}
+            sampling |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         return {
             "token_ids": self._with_single_placeholders(prompt),
             "content_parts": [{"type": "image_url", "url": _data_url(image)} for image in prompt.images] or None,
@@ -78,7 +84,12 @@ class Messages:
         logprobs, has_stopped = tuple(float(entry["logprob"]) for entry in entries), ids[-1] in self._stop_ids
         if min(logprobs) <= FLOOR:
             raise DivergedError("its logits are no longer finite. Lower optimizer.lr, and go back to a checkpoint.")
-        if not has_stopped and len(ids) < sampling["max_tokens"]:
+        if len(self._biased) < len(self._banned) and not set(ids).isdisjoint(self._banned):
+            raise RunError(
+                "it drew an id that the tokenizer lacks, of which it can ban only 1,024. Sample without vllm."
+            )
+        met_string = not has_stopped and choice["finish_reason"] == "stop" and "stop" in sampling
+        if not (has_stopped or met_string) and len(ids) < sampling["max_tokens"]:
             needed = len(prompt.ids) + sampling["max_tokens"]
             raise RunError(f"it cut an answer short, at {len(ids)} tokens. Give it --max-model-len {needed} or more.")
         kept = (
@@ -86,7 +97,7 @@ class Messages:
             for entry in entries
         )
         counts = tuple(map(len, kept)) if sampling["logprobs"] else None
-        return Turn(prompt, ids, logprobs, "stop" if has_stopped else "length", counts)
+        return Turn(prompt, ids, logprobs, "stop" if has_stopped else "stop_string" if met_string else "length", counts)
 
     def _with_single_placeholders(self, prompt: Prompt) -> list[int]:
         """The server expands each again, and its reply shows whether it did so as we do."""

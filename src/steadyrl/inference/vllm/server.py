@@ -2,14 +2,17 @@
 
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx
 
 from steadyrl.core.errors import InputError, RunError, first_line
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.findings import Notify
 from steadyrl.core.text import excerpt, without_secrets
 from steadyrl.core.vllm import Vllm
+from steadyrl.inference.vllm.needs import ServerNeeds, dtype_of, most_rows
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 1.0, 30.0
 CONNECT_SECONDS = 10.0
@@ -47,12 +50,26 @@ class Server:
         self.model_name = ""
         self.max_logprobs = 0
         self.is_quantised = False
+        self.dtype: str | None = None
+        self.most_rows: int | None = None
+        self.revive: Callable[[], None] = lambda: None  # is called before each retry
+        self._first_failure: str | None = None
 
     def close(self) -> None:
         self._client.close()
 
     def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """A GET, or with a body a POST. The reply's JSON, if it has any."""
+        try:
+            reply = self._ask(route, body)
+        except Unavailable as error:
+            # The error that kills a server says more than the refused connections after it.
+            first = self._first_failure = self._first_failure or str(error)
+            raise Unavailable(first if first == str(error) else f"{first}\nAfter that: {error}") from None
+        self._first_failure = None
+        return reply
+
+    def _ask(self, route: str, body: dict[str, Any] | None) -> Any:
         try:
             reply = self._client.get(route) if body is None else self._client.post(route, json=body)
         except httpx.TimeoutException:
@@ -76,19 +93,21 @@ class Server:
                 return self.ask_once(route, body)
             except Unavailable:
                 wait_before(attempt + 1)
+                self.revive()
         return self.ask_once(route, body)
 
     def _without_key(self, text: str) -> str:
         return without_secrets(text.replace(self._key, "***") if self._key else text)
 
-    def admit(self, recipe: Recipe) -> None:
+    def admit(self, needs: ServerNeeds, notify: Notify) -> None:
         try:
             self.model_name = self.ask("/v1/models")["data"][0]["id"]
             info = self.ask("/server_info?config_format=json")
             config = info["vllm_config"]
             self.max_logprobs = config["model_config"]["max_logprobs"]
             self.is_quantised = config["model_config"]["quantization"] is not None
-            missing = _missing_options(config, info["vllm_env"], recipe)
+            self.dtype, self.most_rows = dtype_of(config["model_config"]), most_rows(config)
+            missing = needs.missing_flags(config, info["vllm_env"])
         except (LookupError, TypeError):
             raise InputError(f"{self.url} does not answer as vLLM 0.35 does. Check vllm.servers.") from None
         except Unavailable as error:
@@ -99,20 +118,8 @@ class Server:
             missing = ["VLLM_SERVER_DEV_MODE=1"]
         if missing:
             raise InputError(f"vLLM at {self.url} cannot serve this run. Start it again with {' and '.join(missing)}.")
-
-
-def _missing_options(config: dict[str, Any], variables: dict[str, Any], recipe: Recipe) -> list[str]:
-    model, lora, top_k = config["model_config"], config["lora_config"], recipe.sampling.top_k
-    adapts, rank = recipe.model.uses_adapter, recipe.model.lora.rank if recipe.model.lora else 0
-    adapts_tower = adapts and bool(recipe.model.vision and recipe.model.vision.train)  # else vLLM drops that part
-    allowed_rank = next((size for size in (1, 8, 16, 32, 64, 128, 256, 320, 512) if size >= rank), rank)
-    needs = {
-        "--logprobs-mode processed_logprobs": model["logprobs_mode"] != "processed_logprobs",
-        f"--max-logprobs {top_k}": 0 <= model["max_logprobs"] < top_k,
-        "--no-return-sampling-mask": model["return_sampling_mask"],  # which refuses greedy and unfiltered requests
-        "--enable-lora": adapts and not lora,
-        f"--max-lora-rank {allowed_rank}": adapts and rank > (lora["max_lora_rank"] if lora else 16),
-        "--enable-tower-connector-lora": adapts_tower and not (lora and lora["enable_tower_connector_lora"]),
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": adapts and not variables.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
-    }
-    return [option for option, is_missing in needs.items() if is_missing]
+        version = None
+        with suppress(Refused, LookupError, TypeError):
+            version = self.ask("/version")["version"]
+        for finding in needs.doubts(self.url, version, config):
+            notify(finding)

@@ -1,10 +1,10 @@
-"""Gets each version of the weights to the servers, through a folder that they can read, and confirms it."""
+"""Gets each version of the weights to the servers, through a folder that they can read."""
 
 import shutil
 import tempfile
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from steadyrl.core.errors import InputError, RunError, first_line
 from steadyrl.inference.vllm.server import Server, wait_before
+from steadyrl.model.chat import Chat
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import save_weights
 
@@ -21,7 +22,9 @@ _REPLACED = f"{OURS}model-"  # the label of a server that no longer holds the we
 
 
 class Publisher:
-    def __init__(self, servers: Sequence[Server], parent_folder: str | None) -> None:
+    def __init__(self, servers: Sequence[Server], parent_folder: str | None, chat: Chat | None, unties: bool) -> None:
+        """With a `chat`, each version is a folder that a server can be started on."""
+        self._chat, self._unties = chat, unties
         self._servers, self._run, self._count = servers, uuid.uuid4().hex[:8], 0
         try:
             if parent_folder:
@@ -32,21 +35,35 @@ class Publisher:
             raise InputError(f"Cannot write to {parent_folder}: {error.strerror}. Set vllm.weights_folder.") from None
         self.version = ""  # the label of the servers' weights, and the name of their folder and of an adapter
         self.is_adapter = False
-        self._fingerprint = 0
-        # Of the servers that have yet to show that a reload changes their weights.
-        self._checksums: dict[Server, object] = dict.fromkeys(server for server in servers if not server.is_quantised)
+        self._previous = ""
 
-    def publish(self, policy: Policy) -> None:
+    @property
+    def path(self) -> Path:
+        return self._folder / self.version
+
+    def write(self, policy: Policy) -> None:
         """Each version has a folder and a name of its own, since vLLM's caches know an adapter by those."""
-        previous, self.is_adapter, self._count = self.version, policy.adapter is not None, self._count + 1
+        self._previous, self.is_adapter, self._count = self.version, policy.adapter is not None, self._count + 1
         self.version = f"{OURS + 'adapter-' if self.is_adapter else _REPLACED}{self._run}-{self._count}"
-        fingerprint = self._write(policy)
+        dtype = None if self.is_adapter else policy.network.compute_dtype
+        weights = {name: weight.detach().to(dtype=dtype).cpu() for name, weight in policy.trainable().items()}
+        try:
+            with (
+                policy.with_weights(weights),
+                _untied(policy) if self._unties and not self.is_adapter else nullcontext(),
+            ):
+                save_weights(policy, self.path)
+            if self._chat and not self.is_adapter:
+                self._chat.save(self.path)
+            for path in (self.path, *self.path.rglob("*")):  # safetensors writes for its owner alone
+                path.chmod(0o755 if path.is_dir() else 0o644)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"Cannot write to {self._folder}: {first_line(error)}. Set vllm.weights_folder.") from None
+
+    def install_everywhere(self) -> None:
         with ThreadPool(len(self._servers)) as pool:
             pool.map(self.install, self._servers)
-            if not self.is_adapter:
-                pool.map(lambda server: self._prove(server, fingerprint != self._fingerprint), list(self._checksums))
-        self._fingerprint = fingerprint
-        self._withdraw(previous)
+        self._withdraw(self._previous)
 
     def install(self, server: Server) -> None:
         if self.is_adapter and server.ask("/weight_info")["weight_version"].startswith(_REPLACED):
@@ -66,7 +83,7 @@ class Publisher:
             raise RunError(f"vLLM at {server.url} holds {held!r}, not {self.version}. Give each run its own servers.")
 
     def _load(self, server: Server) -> None:
-        path, advice = str(self._folder / self.version), "If it cannot see that folder, set vllm.weights_folder."
+        path, advice = str(self.path), "If it cannot see that folder, set vllm.weights_folder."
         try:
             if self.is_adapter:
                 server.ask(
@@ -83,37 +100,34 @@ class Publisher:
         self._withdraw(self.version)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _write(self, policy: Policy) -> int:
-        """Returns a number that changes with the weights as bfloat16 has them."""
-        folder = self._folder / self.version
-        dtype = None if self.is_adapter else policy.network.compute_dtype
-        weights = {name: weight.detach().to(dtype=dtype).cpu() for name, weight in policy.trainable().items()}
-        try:
-            with policy.with_weights(weights):
-                save_weights(policy, folder)
-            for path in (folder, *folder.rglob("*")):  # safetensors writes for its owner alone; the parent guards these
-                path.chmod(0o755 if path.is_dir() else 0o644)
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"Cannot write to {self._folder}: {first_line(error)}. Set vllm.weights_folder.") from None
-        rounded = (weight.bfloat16().view(torch.int16) for weight in weights.values() if self._checksums)
-        return hash(tuple(int(bits.sum()) for bits in rounded))
-
-    def _prove(self, server: Server, should_differ: bool) -> None:
-        """A label says only what was asked for. Checksums take long, so they stop once they have changed with it."""
-        before, now = self._checksums[server], server.ask("/weight_checker", {"action": "checksum"})["checksums"]
-        if before == now and should_differ:
-            raise RunError(f"vLLM at {server.url} said that it had loaded new weights, but they have not changed.")
-        self._checksums[server] = now
-        if before not in (None, now):
-            del self._checksums[server]
-
     def _withdraw(self, version: str) -> None:
         if not version:
             return
         for server in self._servers if self.is_adapter else ():
             with suppress(RunError):  # one that is left behind only takes room
                 server.ask_once("/v1/unload_lora_adapter", {"lora_name": version})
-        shutil.rmtree(self._folder / version, ignore_errors=True)
+        folder = self._folder / version
+        if self._chat is None:
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in folder.glob("*.safetensors"):  # a server that was started on it may yet read the other files
+            file.unlink()
+
+
+@contextmanager
+def _untied(policy: Policy) -> Iterator[None]:
+    """On a CPU, vLLM keeps a packed copy of the output head, which a reload leaves stale if the head is tied."""
+    model = policy.network.model
+    head, configs = model.get_output_embeddings(), {id(one): one for one in (model.config, policy.network.config)}
+    tied, settings = head.weight, [(one, getattr(one, "tie_word_embeddings", False)) for one in configs.values()]
+    try:
+        head.weight = torch.nn.Parameter(tied.detach().clone())
+        for config, _ in settings:
+            config.tie_word_embeddings = False
+        yield
+    finally:
+        head.weight = tied
+        for config, value in settings:
+            config.tie_word_embeddings = value
 
 
 def _reset_prefix_cache(server: Server) -> None:
