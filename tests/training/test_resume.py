@@ -29,9 +29,9 @@ STATEFUL = [
 
 
 def contents(folder):
-    """All that a run leaves, but for timings, paths, its record of restarts, and a set that peft lists in any order."""
+    """All that a run leaves, but for timings, paths and its record of restarts."""
     folder = Path(folder)
-    varying = ("run.json", "recipe.yaml", "metrics.jsonl", ".metadata", "README.md", "adapter_config.json")
+    varying = ("run.json", "recipe.yaml", "metrics.jsonl", ".metadata", "README.md")
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in varying]
     files = [path for path in files if not path.parent.name.startswith("final-step-")]
     best = (folder / "best").readlink() if (folder / "best").exists() else None

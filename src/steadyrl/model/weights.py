@@ -1,6 +1,7 @@
 """Writes a policy's weights in the formats that transformers and peft load, and reads them back into it."""
 
 import copy
+import json
 from collections.abc import Collection
 from pathlib import Path
 
@@ -23,6 +24,16 @@ def save_weights(policy: Policy, folder: Path, stop_ids: Collection[int] = ()) -
         else:
             policy.adapter.peft_model.save_pretrained(str(folder), save_embedding_layers=policy.adapter.has_embeddings)
             model.generation_config.save_pretrained(folder)
+            _sort_module_names(folder / "adapter_config.json")
+
+
+def _sort_module_names(path: Path) -> None:
+    """peft writes them in a set's order, which differs between processes, and so would the checkpoint's checksums."""
+    config = json.loads(path.read_bytes())
+    config |= {
+        key: sorted(config[key]) for key in ("target_modules", "exclude_modules") if isinstance(config.get(key), list)
+    }
+    path.write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
 def _generation_config(given: GenerationConfig, stop_ids: Collection[int]) -> GenerationConfig:
