@@ -12,6 +12,7 @@ import torch
 
 from steadyrl.core.recipe import Data
 from steadyrl.inference.vllm.engine import VllmEngine
+from steadyrl.inference.vllm.needs import ServerNeeds
 from steadyrl.model.chat import Chat
 from steadyrl.model.info import read_model_info
 from steadyrl.model.scoring import score_tokens
@@ -33,7 +34,16 @@ def make(request, serve):
         info, policy = read_model_info(recipe.model), make_policy(recipe)
         engine, publish = local_engine(policy, info.stop_ids), lambda: None
         if urls:
-            engine = opened.enter_context(closing(VllmEngine(recipe, info, Chat(info, recipe.data), print)))
+            engine = opened.enter_context(
+                closing(
+                    VllmEngine(
+                        ServerNeeds(recipe, info, "float32", lambda tokens: None),
+                        torch.device("cpu"),
+                        Chat(info, recipe.data),
+                        print,
+                    )
+                )
+            )
             publish = partial(engine.publish, policy)
         publish()
         return SimpleNamespace(engine=engine, publish=publish, policy=policy, chat=Chat(info, Data(train="-")))

@@ -177,7 +177,7 @@ def test_a_server_that_differs_from_the_run_is_warned_of_and_still_serves(serve,
 
 def test_a_server_with_another_base_is_found_by_its_logprobs(serve):
     with pytest.raises(steadyrl.RunError, match="does not run the learner's model"):
-        train(vllm=serve(model_folder(intermediate_size=40)).url, model={"lora": True})
+        train(vllm=serve(model_folder(initializer_range=0.5)).url, model={"lora": True})
 
 
 def with_a_stale_head(server):

@@ -33,7 +33,7 @@ def server_ids(log):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lora", "route"), [(None, "/inference/v1/generate 4"), (True, "/v1/load_lora_adapter 2")])
+@pytest.mark.parametrize(("lora", "route"), [(None, "/inference/v1/generate 3"), (True, "/v1/load_lora_adapter 2")])
 def test_a_server_that_dies_is_started_again_and_nothing_changes(program, serve, lora, route):
     folder = model_folder(tie_word_embeddings=True)
     sections, recorder = {"model": {"name": folder, "lora": lora}}, Recorder()

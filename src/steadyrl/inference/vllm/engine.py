@@ -123,7 +123,7 @@ class VllmEngine:
     def _revive(self) -> None:
         """Starts a launched server again if it has died, and gives it the current weights."""
         with self._restoring:
-            if self._process is None or self._process.is_running or not self._is_open:
+            if not (self._process and self._is_open and self._process.has_failed()):
                 return
             self._restarts.append(self._process.last_words())
             if len(self._restarts) > MAX_RESTARTS:
@@ -176,7 +176,8 @@ class VllmEngine:
                 self._in_flight[server] += 1
             try:
                 wait_before(failed[server])
-                server.revive()
+                if failed[server]:
+                    server.revive()
                 return self._ask(server, request, replies)
             except Unavailable as error:
                 if failed.total() >= self._retries:

@@ -71,7 +71,7 @@ class VllmProcess:
         self._process = Isolated("steadyrl.tasks.command")
         self._process.send((command, self._variables(), str(log)), self._settings.timeout_seconds)
         deadline = time.monotonic() + self._settings.timeout_seconds
-        while not self._answers():
+        while not self._is_healthy():
             if not self.is_running:
                 raise RunError(f"vLLM ended while it was starting. {self.last_words()}")
             if time.monotonic() > deadline:
@@ -91,9 +91,15 @@ class VllmProcess:
         if self._process:
             self._process.close()
 
-    def _answers(self) -> bool:
+    def has_failed(self) -> bool:
+        """Also if its engine has died and its front lives on. One that is slow to answer is only busy."""
+        return not self.is_running or self._is_healthy() is False
+
+    def _is_healthy(self) -> bool | None:
         try:
             return httpx.get(f"{self.url}/health", trust_env=False).is_success
+        except httpx.TimeoutException:
+            return None
         except httpx.HTTPError:
             return False
 

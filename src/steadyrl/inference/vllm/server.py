@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -53,7 +54,8 @@ class Server:
         self.dtype: str | None = None
         self.most_rows: int | None = None
         self.revive: Callable[[], None] = lambda: None  # is called before each retry
-        self._first_failure: str | None = None
+        self._first_failure: str | None = None  # until its route works again
+        self._failed_route = ""
 
     def close(self) -> None:
         self._client.close()
@@ -64,9 +66,12 @@ class Server:
             reply = self._ask(route, body)
         except Unavailable as error:
             # The error that kills a server says more than the refused connections after it.
-            first = self._first_failure = self._first_failure or str(error)
+            if self._first_failure is None:
+                self._first_failure, self._failed_route = str(error), route
+            first = self._first_failure
             raise Unavailable(first if first == str(error) else f"{first}\nAfter that: {error}") from None
-        self._first_failure = None
+        if route == self._failed_route:
+            self._first_failure = None
         return reply
 
     def _ask(self, route: str, body: dict[str, Any] | None) -> Any:
@@ -75,7 +80,8 @@ class Server:
         except httpx.TimeoutException:
             raise Unavailable(f"vLLM at {self.url} timed out on {route}. Raise vllm.timeout_seconds.") from None
         except httpx.HTTPError as error:
-            raise Unavailable(self._without_key(f"Cannot reach vLLM at {self.url}: {first_line(error)}.")) from None
+            cause = first_line(error).removesuffix(".")
+            raise Unavailable(self._without_key(f"Cannot reach vLLM at {self.url}: {cause}.")) from None
         if not reply.is_success:
             said = excerpt(self._without_key(reply.text), 400)
             message = f"vLLM at {self.url} answered {route} with {reply.status_code}: {said}"
@@ -88,13 +94,16 @@ class Server:
             return None
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        return self.with_retries(partial(self.ask_once, route, body))
+
+    def with_retries(self, work: Callable[[], Any]) -> Any:
         for attempt in range(self.retries):
             try:
-                return self.ask_once(route, body)
+                return work()
             except Unavailable:
                 wait_before(attempt + 1)
                 self.revive()
-        return self.ask_once(route, body)
+        return work()
 
     def _without_key(self, text: str) -> str:
         return without_secrets(text.replace(self._key, "***") if self._key else text)

@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from steadyrl.core.errors import InputError, RunError, first_line
-from steadyrl.inference.vllm.server import Server, wait_before
+from steadyrl.inference.vllm.server import Server, Unavailable, wait_before
 from steadyrl.model.chat import Chat
 from steadyrl.model.policy import Policy
 from steadyrl.model.weights import save_weights
@@ -66,19 +67,23 @@ class Publisher:
         self._withdraw(self._previous)
 
     def install(self, server: Server) -> None:
-        if self.is_adapter and server.ask("/weight_info")["weight_version"].startswith(_REPLACED):
+        """After a failure it starts over, since the server may have been restarted."""
+        server.with_retries(partial(self._install, server))
+
+    def _install(self, server: Server) -> None:
+        if self.is_adapter and server.ask_once("/weight_info")["weight_version"].startswith(_REPLACED):
             raise RunError(f"vLLM at {server.url} holds another run's weights, not the adapter's base. Restart it.")
-        server.ask("/pause?mode=abort", {})  # or a request under way would go on with parts of both versions
+        server.ask_once("/pause?mode=abort", {})  # or a request under way would go on with parts of both versions
         try:
             self._load(server)
             _reset_prefix_cache(server)
-            server.ask("/update_weight_version", {"new_version": self.version})
+            server.ask_once("/update_weight_version", {"new_version": self.version})
         except BaseException:
             with suppress(RunError):
                 server.ask_once("/resume", {})
             raise
-        server.ask("/resume", {})
-        held = server.ask("/weight_info")["weight_version"]
+        server.ask_once("/resume", {})
+        held = server.ask_once("/weight_info")["weight_version"]
         if held != self.version:
             raise RunError(f"vLLM at {server.url} holds {held!r}, not {self.version}. Give each run its own servers.")
 
@@ -86,15 +91,16 @@ class Publisher:
         path, advice = str(self.path), "If it cannot see that folder, set vllm.weights_folder."
         try:
             if self.is_adapter:
-                server.ask(
+                server.ask_once(
                     "/v1/load_lora_adapter", {"lora_name": self.version, "lora_path": path, "load_inplace": True}
                 )
             else:
                 # Labelled first too, so that a reload which fails halfway leaves no label that could be trusted.
-                server.ask("/update_weight_version", {"new_version": f"{_REPLACED}loading"})
-                server.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+                server.ask_once("/update_weight_version", {"new_version": f"{_REPLACED}loading"})
+                server.ask_once("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
         except RunError as error:
-            raise RunError(f"{error}\nIt was to load {path}. {advice}") from None
+            kind = Unavailable if isinstance(error, Unavailable) else RunError
+            raise kind(f"{error}\nIt was to load {path}. {advice}") from None
 
     def close(self) -> None:
         self._withdraw(self.version)
@@ -134,6 +140,6 @@ def _reset_prefix_cache(server: Server) -> None:
     """It fails while any request still holds a block."""
     for attempt in range(server.retries + 1):
         wait_before(attempt)
-        if server.ask("/reset_prefix_cache", {})["success"]:
+        if server.ask_once("/reset_prefix_cache", {})["success"]:
             return
     raise RunError(f"vLLM at {server.url} cannot reset its prefix cache, since it is busy. Stop its other clients.")
