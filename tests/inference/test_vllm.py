@@ -197,6 +197,20 @@ def test_a_stale_output_head_stops_the_run_before_step_2_samples(serve):
         train(vllm=with_a_stale_head(serve()).url, optimizer={"lr": 1e-2})
 
 
+def test_a_16_bit_server_that_ignores_new_weights_is_found_despite_its_noise(serve):
+    server, calls = serve(dtype=torch.bfloat16), itertools.count()
+
+    def noisy_and_stale(route, body):
+        if is_probe(body):
+            body["sampling_params"]["temperature"] += 1e-6 * next(calls)
+        return (200, {}) if route == "/collective_rpc" else None
+
+    server.meddle = noisy_and_stale
+    with pytest.raises(steadyrl.RunError, match="Step 1 is saved"):
+        train(vllm=server.url, model={"dtype": "bfloat16"})
+    assert train("sound", vllm=serve(dtype=torch.bfloat16).url, model={"dtype": "bfloat16"}).steps == 3
+
+
 def test_a_gap_that_grows_is_reported_at_step_2_with_its_cause(serve):
     recorder, server = Recorder(), serve(quantization="fp8")
 

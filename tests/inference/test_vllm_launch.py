@@ -63,7 +63,7 @@ def test_a_server_that_shares_the_device_sleeps_while_the_learner_works(program,
 
 
 @pytest.mark.slow
-def test_kill_9_leaves_no_server(program, project):
+def test_kill_9_leaves_no_server_and_the_next_run_clears_its_weights(program, project, serve):
     command, log = (
         Command("train", project, f"vllm.launch={program}", "run.steps=1000"),
         project.parent / "run/vllm.log",
@@ -73,6 +73,9 @@ def test_kill_9_leaves_no_server(program, project):
     server = psutil.Process(*server_ids(log))
     command.signal(signal.SIGKILL)
     assert psutil.wait_procs([server], timeout=20)[1] == []
+    weights = Path(re.search(r" serve (\S+)", log.read_text())[1])
+    train(overrides=["run.steps=1"], vllm=serve().url)
+    assert not weights.exists()
 
 
 @pytest.mark.slow

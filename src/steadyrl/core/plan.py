@@ -177,10 +177,10 @@ def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Ref
             "Set sampling.top_k too, such as 20, or remove that filter.",
         ),
         (
-            recipe.vllm is not None and sampling.temperature > 2,
+            recipe.vllm is not None and (sampling.temperature > 2 or 0 < sampling.temperature < 0.01),
             ("conflict", "sampling.temperature"),
-            f"sampling.temperature is {sampling.temperature:g}, and vLLM takes none above 2.",
-            "Lower it, or sample without vllm.",
+            f"sampling.temperature is {sampling.temperature:g}, and vLLM takes none above 2 or below 0.01.",
+            "Change it, or sample without vllm.",
         ),
         (
             budget is not None and not algorithm.dynamic_sampling,

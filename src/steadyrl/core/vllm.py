@@ -40,10 +40,8 @@ class Vllm(Section):
             raise ValueError("give either servers, for ones that are running, or `launch: true`")
         if not self.launch and (self.devices or self.args):
             raise ValueError("devices and args are for a server that steadyrl starts. Set launch, or remove them")
-        owned = [
-            word for word in self.args if word.partition("=")[0] in ("--host", "--port", "--api-key", "--hf-token")
-        ]
-        if owned:
-            flag = owned[0].partition("=")[0]
+        flags = {word.partition("=")[0].replace("_", "-") for word in self.args}
+        flag = min(flags & {"--host", "--port", "--api-key", "--hf-token"}, default=None)
+        if flag:
             raise ValueError(f"args has {flag}, but steadyrl picks the address, and secrets go in variables. Remove it")
         return self

@@ -88,7 +88,8 @@ def verify_setup(setup: Setup, against: Comparison | None = None, rpc: "Rpc | No
         return Verification(tuple(checks))
     gc.collect()
     in_float32 = replace(setup, recipe=setup.recipe.changed(model={"dtype": "float32"}), vllm=None)
-    repeated = [replace(check, name=f"{check.name}-float32") for check in _checks(in_float32, against)]
+    again = [*_checks(in_float32, against), *(_compare_devices(in_float32, rpc) if rpc else ())]
+    repeated = [replace(check, name=f"{check.name}-float32") for check in again]
     return Verification((*checks, *(check for check in repeated if check.tolerance)))
 
 

@@ -1,13 +1,11 @@
 """The engine that has vLLM servers do the work."""
 
 import asyncio
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +29,7 @@ from steadyrl.model.policy import Policy
 CALLS_PER_SERVER = 128  # at once; a call may hold a whole group
 MAX_RESTARTS = 3  # within one step
 PROBE_SEED = ReplySeed(("probe",), 0)
-_PROBE_TEXT, _PROBE_TOKENS, _PROBE_REPLIES = "Say 1, 2,", 8, 2
+_PROBE_TEXT, _PROBE_TOKENS, _PROBE_REPLIES = "A random word:", 8, 4  # a text that leaves a model unsure
 
 
 @dataclass
@@ -70,7 +68,7 @@ class VllmEngine:
                 opened.callback(process.close)
             opened.callback(self._stop_reviving)
             self.close = opened.pop_all().close
-        self.log_path: Path | None = None  # of a launched server
+        self.log_path = self._weights.folder / "vllm.log"  # of a launched server; a run puts it in its own folder
         self._in_flight: Counter[Server] = Counter()
         self._choosing, self._restoring = threading.Lock(), threading.RLock()
         self._retried: list[str] = []
@@ -115,9 +113,6 @@ class VllmEngine:
             self._is_asleep = False
 
     def _start(self, process: VllmProcess) -> None:
-        if self.log_path is None:  # there is no run folder, as in verify
-            with tempfile.NamedTemporaryFile(prefix="steadyrl-vllm-", suffix=".log", delete=False) as file:
-                self.log_path = Path(file.name)
         process.start(self._needs.base_name if self._weights.is_adapter else str(self._weights.path), self.log_path)
 
     def _revive(self) -> None:
@@ -181,7 +176,8 @@ class VllmEngine:
                 return self._ask(server, request, replies)
             except Unavailable as error:
                 if failed.total() >= self._retries:
-                    raise RunError(f"{error} It was tried {self._retries + 1} times (vllm.retries).") from None
+                    log = f" {self._process.last_words()}" if self._process else ""
+                    raise RunError(f"{error} It was tried {self._retries + 1} times (vllm.retries).{log}") from None
                 failed[server] += 1
                 self._retried.append(str(error))
             finally:

@@ -12,6 +12,7 @@ import httpx
 import torch
 
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.launcher import launched
 from steadyrl.core.text import without_secrets
 from steadyrl.inference.vllm.needs import ServerNeeds
 from steadyrl.model.network import read_shape
@@ -19,6 +20,7 @@ from steadyrl.tasks.isolation import Isolated
 
 SHARE_OF_FREE_MEMORY = 0.85  # of a GPU that the learner uses too
 CPU_CACHE_BYTES = 2**30
+BUSY_SECONDS = 120.0  # that a sound server may take to say so
 _LOOPBACK = "127.0.0.1"
 _OF_TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)")
 
@@ -43,7 +45,8 @@ class VllmProcess:
         self._log_start = 0
 
     def _shares_gpu(self) -> bool:
-        ranks, own = self._needs.recipe.run.devices, set(self._settings.devices)
+        place = launched()
+        ranks, own = place.local_size if place else self._needs.recipe.run.devices, set(self._settings.devices)
         learners = set(range(ranks)) if ranks > 1 else {self._device.index or 0}
         if own - set(range(torch.cuda.device_count())):
             raise InputError(
@@ -51,7 +54,7 @@ class VllmProcess:
             )
         if own and own.isdisjoint(learners):
             return False
-        if ranks > 1 or own - learners:
+        if self._needs.recipe.run.devices > 1 or own - learners:
             raise InputError(f"The learner uses the GPUs {sorted(learners)}. Give vLLM others, in vllm.devices.")
         if self._settings.sample_ahead:
             raise InputError("vllm.sample_ahead needs a GPU of its own for vLLM. Set vllm.devices, or remove it.")
@@ -71,7 +74,7 @@ class VllmProcess:
         self._process = Isolated("steadyrl.tasks.command")
         self._process.send((command, self._variables(), str(log)), self._settings.timeout_seconds)
         deadline = time.monotonic() + self._settings.timeout_seconds
-        while not self._is_healthy():
+        while not self._is_healthy(1.0):
             if not self.is_running:
                 raise RunError(f"vLLM ended while it was starting. {self.last_words()}")
             if time.monotonic() > deadline:
@@ -82,7 +85,8 @@ class VllmProcess:
         """The first error since its start, as later ones tend to be its consequences."""
         with self._log.open(errors="replace") as file:
             file.seek(self._log_start)
-            errors = (re.search(r"\b(\w+(Error|Exception)|error): .*", line) for line in file)
+            lines = (line for line in file if not re.search(r"\b(INFO|WARNING)\b", line))
+            errors = (re.search(r"\b(\w+(Error|Exception)|error): .*", line) for line in lines)
             first = next(filter(None, errors), None)
         said = f"It said: {without_secrets(first[0][:500])}\n" if first else ""
         return f"{said}Its log is {self._log}."
@@ -92,14 +96,12 @@ class VllmProcess:
             self._process.close()
 
     def has_failed(self) -> bool:
-        """Also if its engine has died and its front lives on. One that is slow to answer is only busy."""
-        return not self.is_running or self._is_healthy() is False
+        """Also if it is frozen, or if its engine has died and its front lives on."""
+        return not (self.is_running and self._is_healthy(BUSY_SECONDS))
 
-    def _is_healthy(self) -> bool | None:
+    def _is_healthy(self, timeout_seconds: float) -> bool:
         try:
-            return httpx.get(f"{self.url}/health", trust_env=False).is_success
-        except httpx.TimeoutException:
-            return None
+            return httpx.get(f"{self.url}/health", trust_env=False, timeout=timeout_seconds).is_success
         except httpx.HTTPError:
             return False
 

@@ -1,5 +1,6 @@
 """Gets each version of the weights to the servers, through a folder that they can read."""
 
+import fcntl
 import shutil
 import tempfile
 import uuid
@@ -19,6 +20,7 @@ from steadyrl.model.policy import Policy
 from steadyrl.model.weights import save_weights
 
 OURS = "steadyrl-"
+_FOLDER_PREFIX, _LOCK = "steadyrl-weights-", ".lock"
 _REPLACED = f"{OURS}model-"  # the label of a server that no longer holds the weights that it started with
 
 
@@ -30,8 +32,13 @@ class Publisher:
         try:
             if parent_folder:
                 Path(parent_folder).mkdir(parents=True, exist_ok=True)
-            self._folder = Path(tempfile.mkdtemp(prefix="steadyrl-weights-", dir=parent_folder))
-            self._folder.chmod(0o755 if parent_folder else 0o700)  # a server elsewhere may run as another user
+            self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent_folder))
+            self.folder.chmod(0o755 if parent_folder else 0o700)  # a server elsewhere may run as another user
+            self._lock = (self.folder / f"{_LOCK}.new").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            Path(self._lock.name).rename(self.folder / _LOCK)
+            if not parent_folder:  # on a shared disk, another machine's lock may not show
+                _remove_abandoned(self.folder.parent)
         except OSError as error:
             raise InputError(f"Cannot write to {parent_folder}: {error.strerror}. Set vllm.weights_folder.") from None
         self.version = ""  # the label of the servers' weights, and the name of their folder and of an adapter
@@ -40,7 +47,7 @@ class Publisher:
 
     @property
     def path(self) -> Path:
-        return self._folder / self.version
+        return self.folder / self.version
 
     def write(self, policy: Policy) -> None:
         """Each version has a folder and a name of its own, since vLLM's caches know an adapter by those."""
@@ -59,7 +66,7 @@ class Publisher:
             for path in (self.path, *self.path.rglob("*")):  # safetensors writes for its owner alone
                 path.chmod(0o755 if path.is_dir() else 0o644)
         except (OSError, SafetensorError) as error:
-            raise RunError(f"Cannot write to {self._folder}: {first_line(error)}. Set vllm.weights_folder.") from None
+            raise RunError(f"Cannot write to {self.folder}: {first_line(error)}. Set vllm.weights_folder.") from None
 
     def install_everywhere(self) -> None:
         with ThreadPool(len(self._servers)) as pool:
@@ -104,7 +111,8 @@ class Publisher:
 
     def close(self) -> None:
         self._withdraw(self.version)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.close()
 
     def _withdraw(self, version: str) -> None:
         if not version:
@@ -112,11 +120,19 @@ class Publisher:
         for server in self._servers if self.is_adapter else ():
             with suppress(RunError):  # one that is left behind only takes room
                 server.ask_once("/v1/unload_lora_adapter", {"lora_name": version})
-        folder = self._folder / version
+        folder = self.folder / version
         if self._chat is None:
             shutil.rmtree(folder, ignore_errors=True)
         for file in folder.glob("*.safetensors"):  # a server that was started on it may yet read the other files
             file.unlink()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A run that is killed leaves its weights behind, and lets go of its lock."""
+    for lock in parent.glob(f"{_FOLDER_PREFIX}*/{_LOCK}"):
+        with suppress(OSError), lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
 
 
 @contextmanager
