@@ -307,7 +307,8 @@ def test_routes_and_fields_are_those_in_vllms_source(serve):
         assert not os.environ.get("STEADYRL_REQUIRE_VLLM_SOURCE")
         pytest.skip("vLLM's wheel is not at hand; .ci/install-hosts downloads it")
     wheel = zipfile.ZipFile(wheels[0])
-    wanted = r"vllm/(entrypoints/.*/(api_router|protocol)|sampling_params|outputs|envs|config/(model|lora|vllm))\.py"
+    routers = r"entrypoints/.*/(api_router|protocol|instrumentator/basic)"
+    wanted = rf"vllm/({routers}|sampling_params|outputs|envs|config/(model|lora|vllm))\.py"
     texts = [wheel.read(name).decode() for name in wheel.namelist() if re.fullmatch(wanted, name)]
     nodes = [node for text in texts for node in ast.walk(ast.parse(text))]
     classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}

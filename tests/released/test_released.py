@@ -9,7 +9,10 @@ from tests.released.record import FIXTURES, RUNS, interface, seeded_run
 
 def test_every_released_name_argument_flag_and_recipe_key_remains():
     released = (FIXTURES / "interface.txt").read_text().splitlines()
-    assert sorted(set(released) - set(interface())) == []
+    offered = set(interface())
+    # A key that had to be given may become optional.
+    offered |= {line.partition(" = ")[0] + " = required" for line in offered if line.startswith("recipe ")}
+    assert sorted(set(released) - offered) == []
 
 
 @pytest.mark.parametrize("name", RUNS)

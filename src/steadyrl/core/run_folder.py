@@ -111,8 +111,8 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def read_description(self) -> dict[str, Any]:
-        return read_versioned(self.path / "run.json", FORMAT_VERSION, ("learning_settings", "restarts"))
+    def read_description(self, required_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+        return read_versioned(self.path / "run.json", FORMAT_VERSION, required_keys)
 
     def describe(self, description: Mapping[str, Any], recipe_yaml: str) -> None:
         """run.json goes first, since it is what marks the folder as a run's."""

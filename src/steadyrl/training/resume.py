@@ -16,7 +16,7 @@ def describe_resume(
     step, logged_steps = max(folder.saved_steps(), default=0), sum(1 for _ in folder.read("metrics"))
     _refuse_a_loss(folder, step, planned["plan"]["steps"])
     try:
-        before = folder.read_description()
+        before = folder.read_description(required_keys=("learning_settings", "restarts"))
     except DamagedFile as error:
         if not allow_changes:
             raise InputError(

@@ -178,7 +178,7 @@ def test_a_rank_holds_only_its_shard_and_gathers_once_to_sample():
             tensors += [part for weight in self.policy.trainable().values() for part in (weight, weight.grad)]
             held.append(sum(one.to_local().numel() for one in tensors) / sum(one.numel() for one in tensors))
             gathers_per_weight = len(gathered) / len(self.policy.trainable())
-            assert gathers_per_weight == len(held), "once a step, however many turns it has"
+            assert gathers_per_weight == 1 + len(held), "once for the probe, and once a step however many turns it has"
             apply(self, *arguments)
 
         watched_sample.__name__, watched_apply.__name__ = "sample", "apply"
