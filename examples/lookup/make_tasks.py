@@ -1,4 +1,4 @@
-"""Writes the quickstart's tasks: three facts and a question about one of them."""
+"""Writes the quickstart's tasks, each three facts and a question about one of them, and a few demonstrations."""
 
 import json
 import random
@@ -20,3 +20,6 @@ if __name__ == "__main__":
     for name, rows in (("train", 200), ("held_out", 48)):
         lines = (json.dumps(make_task(draw)) + "\n" for _ in range(rows))
         Path(__file__).with_name(f"{name}.jsonl").write_text("".join(lines))
+    tasks = [make_task(draw) for _ in range(8)]
+    lines = (json.dumps({"prompt": task["prompt"], "completion": f"count={task['answer']};"}) + "\n" for task in tasks)
+    Path(__file__).with_name("demonstrations.jsonl").write_text("".join(lines))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from steadyrl.tasks.agents.gui import Action, parse_action
     from steadyrl.tasks.agents.prompts import build_agent_messages
     from steadyrl.tasks.agents.protocol import Endpoint, Env, Observation
+    from steadyrl.tasks.good_episodes import ExportedDemonstrations, export_demonstrations
     from steadyrl.tasks.rewards.records import Reward
     from steadyrl.training.callbacks import Callback
 
@@ -38,6 +39,7 @@ __all__ = [
     "Env",
     "Episode",
     "Evaluation",
+    "ExportedDemonstrations",
     "Finding",
     "GRPOTrainer",
     "Group",
@@ -62,6 +64,7 @@ __all__ = [
     "convert",
     "diagnose",
     "evaluate",
+    "export_demonstrations",
     "history",
     "investigate",
     "parse_action",
@@ -74,7 +77,14 @@ _HOMES = (
     *("core.errors", "core.findings", "core.episodes", "core.results", "tasks.rewards.records"),
     *("tasks.agents.protocol", "tasks.agents.gui", "tasks.agents.prompts"),
     *("core.plan", "training.callbacks", "audit.check", "audit.conversion.convert"),
-    *("audit.history.query", "audit.history.investigation", "audit.logs.diagnosis", "api", "grpo_trainer"),
+    *(
+        "audit.history.query",
+        "audit.history.investigation",
+        "audit.logs.diagnosis",
+        "tasks.good_episodes",
+        "api",
+        "grpo_trainer",
+    ),
 )
 
 

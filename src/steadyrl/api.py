@@ -98,6 +98,8 @@ def evaluate(
     """Score the recipe's model, or the model, adapter, checkpoint or run in `weights`, on the held-out tasks."""
     job = make_job(recipe, overrides, sections, tokenizer)
     listeners = Callbacks([] if quiet else [Printer(stderr=True)])
+    if not job.recipe.reward_weights:
+        raise InputError("The recipe has no rewards, so there is nothing to score. Add one.")
     if job.recipe.data.eval is None:
         listeners.notify(Finding("no-held-out-tasks", "note", "data.eval is not set, so the training tasks are used."))
     with prepare(_for_evaluation(job.recipe, weights), job.objects, listeners, trains=False) as setup:
@@ -180,7 +182,7 @@ def _for_evaluation(recipe: Recipe, weights: str | os.PathLike[str] | None) -> R
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update=model),
-            "vllm": None,
+            **dict.fromkeys(("vllm", "warm_start", "teacher")),
             "data": recipe.data.model_copy(update=data),
         }
     )

@@ -31,6 +31,7 @@ class GRPOTrainer:
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        reward_processing_classes: Any = None,
         *,
         peft_config: Any = None,
         quantization_config: Any = None,
@@ -62,6 +63,8 @@ class GRPOTrainer:
             data["chat"] = False  # TRL gives a text prompt to the model as it is
         has_adapter = self._adds_adapter or hasattr(model, "get_base_model")
         spec = {"name": model, "lora": peft_config, "export": "adapter" if has_adapter else "merged"}
+        if reward_processing_classes is not None:
+            reward_funcs = _with_tokenizers(reward_funcs, reward_processing_classes)
         self._recipe: dict[str, Any] = {"model": spec, "data": data, "rewards": reward_funcs}
         self._options = {"tokenizer": processing_class, "callbacks": callbacks or (), "trainer": "steadyrl", **sections}
 
@@ -127,6 +130,18 @@ class GRPOTrainer:
             trained = dict(_load(final).named_parameters(remove_duplicate=False))
             for name, weight in self._model.named_parameters():  # in float32, since bfloat16 would lose small updates
                 weight.data = trained[name].data.to(weight.device, copy=True)
+
+
+def _with_tokenizers(rewards: Any, tokenizers: Any) -> list[Any]:
+    rewards, tokenizers = (list(one) if isinstance(one, list | tuple) else [one] for one in (rewards, tokenizers))
+    if len(rewards) != len(tokenizers):
+        raise InputError(f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} rewards.")
+    if any(isinstance(reward, str) and tokenizer for reward, tokenizer in zip(rewards, tokenizers, strict=True)):
+        raise InputError("A reward model that is named brings its own tokenizer. Pass it loaded, or give it None.")
+    pairs = zip(rewards, tokenizers, strict=True)
+    return [
+        reward if tokenizer is None else {"function": reward, "tokenizer": tokenizer} for reward, tokenizer in pairs
+    ]
 
 
 def _load(final: Path) -> Any:

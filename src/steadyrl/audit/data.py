@@ -12,6 +12,7 @@ from steadyrl.audit.configs.settings import Origin, Unknown
 from steadyrl.audit.configs.source import joined
 from steadyrl.audit.frameworks.common import DataKeys
 from steadyrl.audit.frameworks.sheet import Sheet
+from steadyrl.core.recipe import Data, Recipe
 
 MAX_SCANNED_BYTES = 200_000_000  # above this, Parquet is only counted and other formats are not read
 
@@ -22,6 +23,12 @@ class Counted:
     distinct_prompts: int | None
     origin: Origin
     longest_prompt_characters: int = 0
+
+
+@dataclass(frozen=True)
+class CountedDemonstrations:
+    rows: int
+    longest_characters: int
 
 
 def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
@@ -44,6 +51,28 @@ def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
     column = getattr(sheet.reader.setting(keys.prompt_column), "value", None)
     column = column if isinstance(column, str) else "prompt"
     return _counted((key for path in files for key in _prompts(path, column)), origin)
+
+
+def count_demonstrations(recipe: Recipe, folders: Iterable[str]) -> CountedDemonstrations | None:
+    """Only `verify` and `train` check the rows themselves, since that takes the model's template."""
+    from steadyrl.tasks.demonstrations import read_demonstration_rows
+
+    path = _at_hand(recipe.warm_start and recipe.warm_start.data, folders)
+    if path is None or path.stat().st_size > MAX_SCANNED_BYTES:
+        return None
+    rows = read_demonstration_rows(str(path.absolute()), recipe.data, {})
+    lengths = [sum(_characters(row.values.get(name)) for name in ("messages", "prompt", "completion")) for row in rows]
+    return CountedDemonstrations(len(lengths), max(lengths)) if lengths else None
+
+
+def _characters(cell: Any) -> int:
+    """Of the text in a cell of messages, without any inline image."""
+    level, characters = [cell], 0
+    while level:
+        characters += sum(len(item) for item in level if isinstance(item, str) and not item.startswith("data:"))
+        nests = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [item for nest in nests for item in nest]
+    return characters
 
 
 def _at_hand(name: Any, folders: Iterable[str]) -> Path | None:
@@ -74,7 +103,6 @@ def _parquet_length(path: Path) -> int:
 
 def _prompts(path: Path, column: str) -> Iterator[str | None]:
     """Each as its text, and then its images after a NUL."""
-    from steadyrl.core.recipe import Data
     from steadyrl.tasks.rows import folded
     from steadyrl.tasks.sources import read_rows
 

@@ -9,7 +9,10 @@ from pathlib import Path
 import torch
 
 from steadyrl.backends.config import BackendConfig
+from steadyrl.backends.teacher import ServedTeacher, Teacher
 from steadyrl.core.episodes import Turn
+from steadyrl.core.plan import Plan
+from steadyrl.core.recipe import Recipe
 from steadyrl.inference.engine import AsyncEngine, Engine
 from steadyrl.inference.local import LocalCore
 from steadyrl.inference.token_sampler import TokenSampler
@@ -26,13 +29,19 @@ def make_engine(config: BackendConfig, policy: Policy) -> Engine:
 
 
 class Backend(ABC):
-    updater: Updater  # TRL's backend has none, and takes no vLLM
+    updater: Updater  # TRL's backend has none, and takes no vLLM, warm start or teacher
 
-    def __init__(self, config: BackendConfig, policy: Policy, engine: Engine) -> None:
+    def __init__(self, config: BackendConfig, policy: Policy, engine: Engine, teacher: Teacher | None = None) -> None:
         self.config, self.policy, self.engine = config, policy, engine
+        self.teacher = ServedTeacher(config.teacher_server) if config.teacher_server else teacher
         self.updates = UpdateCounter(config.recipe, config.plan, policy.network.compute_dtype, config.notify)
         self.publish_seconds = 0.0
         self._published_step: int | None = None
+
+    def start_phase(self, recipe: Recipe, plan: Plan) -> None:
+        """Learn as a new run would that starts from the weights as they are now."""
+        self.updater.start_phase(recipe)
+        self.updates = UpdateCounter(recipe, plan, self.policy.network.compute_dtype, self.config.notify)
 
     def publish(self, steps_done: int) -> None:
         """Give the engine the weights as they are now. A local engine reads the learner's own, and needs nothing."""

@@ -10,6 +10,7 @@ from steadyrl.core.recipe import Recipe
 if TYPE_CHECKING:
     from steadyrl.inference.grammar import Grammar
     from steadyrl.inference.vllm.engine import VllmEngine
+    from steadyrl.inference.vllm.scoring import ScoringServer
     from steadyrl.model.chat import Chat
     from steadyrl.model.info import ModelInfo
 
@@ -23,3 +24,5 @@ class BackendConfig:
     grammar: "Grammar | None"
     vllm: "VllmEngine | None"
     notify: Notify
+    teacher_info: "ModelInfo | None"  # of one that steadyrl loads
+    teacher_server: "ScoringServer | None"

@@ -35,9 +35,9 @@ _TESTED_VISION_FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 
 
 @out_of_memory_as(_LOADING)
-def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
+def load_policy(recipe: Recipe, info: ModelInfo, notify: Notify, is_frozen: bool = False) -> Policy:
     """Leaves the model set to the attention that the chosen path needs."""
-    plain = load_plain_policy(recipe, info, notify)
+    plain = load_plain_policy(recipe, info, notify, is_frozen)
     model, config = plain.network.model, plain.network.config
     trials = _trials(plain)
 

@@ -24,7 +24,8 @@ _SHOWN = (
         "rollouts_per_step",
         "updates_per_step",
     ),
-    *("accumulation", "steps_per_epoch", "rows_dropped_per_epoch", "clip_range", "kl_coef", "averaging", "memory_gb"),
+    *("accumulation", "steps_per_epoch", "rows_dropped_per_epoch", "clip_range", "kl_coef", "averaging"),
+    *("warm_start", "teacher", "memory_gb"),
 )
 _LABELS = {"kl_coef": "KL", "memory_gb": "GB per device"}
 _COLOURS = {"error": "red", "warning": "yellow", "note": None}

@@ -11,7 +11,9 @@ from steadyrl.core.errors import SteadyError
 from steadyrl.core.text import printable
 
 _WITH_A_MODEL = {"train": "train", "eval": "evaluate", "verify": "verify"}
-_MODULES = _WITH_A_MODEL | {name: name for name in ("check", "convert", "history", "investigate", "diagnose")}
+_MODULES = _WITH_A_MODEL | {
+    name: name for name in ("check", "convert", "history", "investigate", "diagnose", "demonstrations")
+}
 
 
 class _Commands(click.Group):

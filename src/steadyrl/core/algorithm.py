@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from steadyrl.core.fields import Count, NonNegative, Positive, Real, Section, Share, spelled
+from steadyrl.core.fields import Count, NonNegative, Positive, Real, Section, Share, Text, spelled
 
-Preset = Literal["grpo", "dapo", "dr-grpo", "gspo", "cispo", "sapo", "rloo", "reinforce++", "remax", "gigpo"]
+Preset = Literal["grpo", "dapo", "dr-grpo", "gspo", "cispo", "sapo", "rloo", "reinforce++", "remax", "gigpo", "gdpo"]
 
 # What each preset changes from the defaults below, which are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -20,6 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce++": {"baseline": "batch", "scaling": "batch", "averaging": "token"},
     "remax": {"baseline": "greedy", "scaling": "none", "averaging": "sum"},
     "gigpo": {"credit": "gigpo", "gamma": 0.95},
+    "gdpo": {"aggregation": "normalize-then-sum", "scaling": "batch"},
 }
 # TRL's name for each pair of clipping and averaging that it has.
 TRL_LOSS_TYPES = {
@@ -30,6 +31,7 @@ TRL_LOSS_TYPES = {
     ("weight", "token"): "cispo",
     ("soft", "sequence"): "sapo",
 }
+_AGGREGATION_ALIASES = {"sum_then_normalize": "sum", "normalize_then_sum": "normalize-then-sum"}  # TRL's
 _PRESET_ALIASES = {
     "dr_grpo": "dr-grpo",
     "dr.grpo": "dr-grpo",
@@ -44,6 +46,8 @@ class Algorithm(Section):
     baseline: Annotated[Literal["group", "leave-one-out", "batch", "greedy", "none"], spelled()] = "group"
     scaling: Annotated[Literal["group", "batch", "none"], spelled()] = "group"
     std_epsilon: Positive = 1e-4
+    aggregation: Annotated[Literal["sum", "normalize-then-sum"], spelled(_AGGREGATION_ALIASES)] = "sum"
+    components: dict[Text, Real] = Field(default_factory=dict)
     credit: Annotated[Literal["episode", "return", "gigpo"], spelled()] = "episode"
     gamma: Share = 1.0
     turn_weight: NonNegative = 1.0
@@ -60,6 +64,7 @@ class Algorithm(Section):
     kl_coef: NonNegative = 0.0
     kl_estimator: Annotated[Literal["k1", "k2", "k3", "abs"], spelled()] = "k3"
     kl_times_ratio: bool = False
+    kl_in_reward: bool = False
     entropy_coef: NonNegative = 0.0
     importance_sampling: Annotated[
         Literal["none", "token-truncate", "token-mask", "sequence-truncate", "sequence-mask"], spelled()
@@ -84,6 +89,8 @@ class Algorithm(Section):
         values = PRESETS.get(_PRESET_ALIASES.get(name, name), {}) | given
         if values.get("clip_high") is None:
             values["clip_high"] = values.get("clip_low", cls.model_fields["clip_low"].default)
+        if values.get("kl_in_reward") is True:
+            values.setdefault("kl_estimator", "k1")
         return values
 
     @model_validator(mode="after")
@@ -98,8 +105,30 @@ class Algorithm(Section):
             raise ValueError("filter_reward acts only with dynamic_sampling: true. Set that, or remove filter_reward")
         if self.overlong_buffer_tokens is not None and not self.overlong_penalty:
             raise ValueError("overlong_buffer_tokens acts only with overlong_penalty above 0. Set that, or remove it")
+        if self.kl_in_reward and self.kl_times_ratio:
+            raise ValueError("kl_times_ratio acts on a KL in the loss, and kl_in_reward is true. Remove one")
+        if self.components and self.aggregation == "sum":
+            raise ValueError("components acts only with the gdpo preset. Set that, or remove components")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_gdpo_would_cancel(self) -> Self:
+        clashing = {
+            "kl_in_reward": self.kl_in_reward,
+            "overlong_penalty": self.overlong_penalty,
+            "credit": self.credit != "episode",
+            "baseline: greedy": self.baseline == "greedy",
+        }
+        key = next(filter(clashing.get, clashing), None)
+        if key and self.aggregation != "sum":
+            raise ValueError(f"{key} works on the total reward, and gdpo normalises each reward apart. Remove one")
         return self
 
     @property
+    def has_kl_loss(self) -> bool:
+        return self.kl_coef > 0 and not self.kl_in_reward
+
+    @property
     def compares_within_groups(self) -> bool:
-        return self.baseline in ("group", "leave-one-out") or self.scaling == "group" or self.dynamic_sampling
+        uses_groups = self.scaling == "group" or self.dynamic_sampling or self.aggregation != "sum"
+        return self.baseline in ("group", "leave-one-out") or uses_groups

@@ -1,4 +1,4 @@
-"""What float16, 4-bit weights, 8-bit Adam and routing replay cannot be combined with."""
+"""The features of a recipe that cannot be combined."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,8 +29,12 @@ def conflicts(recipe: Recipe, is_saved_quantized: bool = False, trains: bool = T
         "optimizer.name": (recipe.optimizer.name == "adamw-8bit", "optimizer.name is adamw-8bit"),
         "model.dtype": (model.dtype == "float16", "model.dtype is float16"),
         "algorithm.routing_replay": (recipe.algorithm.routing_replay, "algorithm.routing_replay is true"),
+        "teacher": (recipe.teacher, "There is a teacher"),
+        "warm_start": (recipe.warm_start, "There is a warm start"),
+        "algorithm.kl_in_reward": (recipe.algorithm.kl_in_reward, "algorithm.kl_in_reward is true"),
     }
-    quantization, eight_bit, _, replay = used
+    quantization, eight_bit, _, replay, teacher, *_ = used
+    is_served, load_it = recipe.teacher and recipe.teacher.server, "Remove that, or let steadyrl load the teacher."
     on_trl, is_float64 = recipe.run.trainer == "trl", model.dtype == "float64"
     trains_base = trains and not model.uses_adapter
     rules = [
@@ -42,6 +46,8 @@ def conflicts(recipe: Recipe, is_saved_quantized: bool = False, trains: bool = T
         (eight_bit, is_float64, "bitsandbytes has no float64", "Set model.dtype: auto."),
         (replay, recipe.vllm, "only the local engine records its routing", "Remove one of the two."),
         (replay, not memory.share_prefix, "only the fast path records routing", "Set memory.share_prefix: true."),
+        (teacher, is_served and recipe.sampling.temperature != 1, "vLLM cannot score at sampling.temperature", load_it),
+        (teacher, is_served and recipe.sampling.constraint, "vLLM cannot score under sampling.constraint", load_it),
         *((key, on_trl, "only steadyrl's own trainer has that", "Train without TRL, or change it.") for key in used),
     ]
     return [(key, f"{used[key][1]}, but {why}.", fix) for key, applies, why, fix in rules if applies and used[key][0]]

@@ -132,6 +132,16 @@ class Play:
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """Turns as messages, which any model could be shown. An episode has several if its prompts start afresh."""
+
+    prompt: tuple[Message, ...]
+    completion: tuple[Message, ...]  # from the first reply to the last
+    images: Images = ()
+    tools: tuple[ToolSchema, ...] = ()
+
+
+@dataclass(frozen=True)
 class Episode:
     """One rollout of a task. A `reward` of None means that it could not be scored, which is not a reward of 0."""
 
@@ -144,6 +154,7 @@ class Episode:
     message: Message | None = None  # the last reply with its thinking set apart, if the model's format is known
     conversation: tuple[Message, ...] = ()  # with native tools, every reply and result after the prompt
     environment: Any = field(default=None, repr=False, compare=False)  # an EnvSnapshot, until rewards have seen it
+    shown: tuple[Conversation, ...] = field(default=(), repr=False)  # in an environment
 
     @property
     def sampled_tokens(self) -> int:

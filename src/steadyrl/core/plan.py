@@ -2,14 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from steadyrl.core.agent import MAX_WORKERS, EnvSpec
-from steadyrl.core.algorithm import PRESETS
+from steadyrl.core.algorithm import PRESETS, Algorithm
 from steadyrl.core.conflicts import conflicts
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.findings import Finding, Refusal
+from steadyrl.core.imitation import Teacher, WarmStart
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
 
@@ -17,6 +18,13 @@ MAX_ROLLOUTS_PER_STEP = 1_000_000
 DEFAULT_BUDGET_FACTOR = 4  # dynamic sampling may try this many prompts for each one that it needs
 DEFAULT_ENV_WORKERS = 32
 DAPO_BUFFER_SHARE = 0.2  # the paper's 4,096 of 20,480 tokens
+
+
+@dataclass(frozen=True)
+class WarmStartPlan:
+    demonstrations: int
+    demonstrations_per_step: int
+    steps: int  # each makes one update
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Plan:
     overlong_buffer_tokens: int
     findings: tuple[Finding, ...]
     env_workers: int = 0
+    warm_start: WarmStartPlan | None = None
 
     def update_slices(self, rollouts: int) -> list[range]:
         """Which of a step's rollouts each update learns from. Slices are contiguous, so groups mostly stay whole."""
@@ -59,12 +68,14 @@ def _step_sizes(recipe: Recipe, tasks: int) -> tuple[int, int, int]:
     return prompts, prompts * batch.group_size, batch.updates_per_step or batch.epochs_per_step
 
 
-def make_plan(recipe: Recipe, tasks: int, trains: bool = True) -> Plan:
+def make_plan(recipe: Recipe, tasks: int, trains: bool = True, demonstrations: int = 0) -> Plan:
     if refusals := impossibilities(recipe, tasks, trains):
         raise InputError("\n".join(f"{refusal.message} {refusal.fix}" for refusal in refusals))
     algorithm, batch = recipe.algorithm, recipe.batch
     prompts, rollouts, updates = _step_sizes(recipe, tasks)
-    steps = recipe.run.steps or math.ceil(Fraction(str(recipe.run.epochs)) * tasks / prompts)
+    steps = recipe.run.steps
+    if steps is None:
+        steps = math.ceil(Fraction(str(recipe.run.epochs)) * tasks / prompts)
     epochs_per_step = max(batch.epochs_per_step, math.ceil(updates / rollouts))
     budget = batch.max_prompts_per_step or DEFAULT_BUDGET_FACTOR * prompts
     buffer_tokens = algorithm.overlong_buffer_tokens or round(DAPO_BUFFER_SHARE * recipe.sampling.max_new_tokens)
@@ -75,7 +86,7 @@ def make_plan(recipe: Recipe, tasks: int, trains: bool = True) -> Plan:
         prompts_per_step=prompts,
         group_size=batch.group_size,
         rollouts_per_step=rollouts,
-        max_prompts_per_step=min(budget, tasks) if algorithm.dynamic_sampling else prompts,
+        max_prompts_per_step=min(budget, tasks) if recipe.drops_groups else prompts,
         updates_per_step=updates,
         epochs_per_step=epochs_per_step,
         steps=steps,
@@ -87,7 +98,37 @@ def make_plan(recipe: Recipe, tasks: int, trains: bool = True) -> Plan:
         overlong_buffer_tokens=max(1, buffer_tokens) if algorithm.overlong_penalty else 0,
         findings=tuple(_surprises(recipe, tasks, rollouts, steps, epochs_per_step)),
         env_workers=_env_workers(recipe, rollouts),
+        warm_start=plan_warm_start(recipe.warm_start, demonstrations) if recipe.warm_start and demonstrations else None,
     )
+
+
+def plan_warm_start(settings: WarmStart, demonstrations: int) -> WarmStartPlan:
+    per_step = min(settings.demonstrations_per_step, demonstrations)
+    return WarmStartPlan(demonstrations, per_step, settings.steps or math.ceil(demonstrations / per_step))
+
+
+def describe_warm_start(settings: WarmStart, plan: WarmStartPlan | None) -> str:
+    """Without a `plan`, the number of demonstrations is not known."""
+    if plan is None:
+        steps = counted(settings.steps, "step") if settings.steps else "one epoch"
+        return f"{steps}, with up to {settings.demonstrations_per_step} demonstrations a step, at lr {settings.lr:g}"
+    sizes = f"{plan.demonstrations_per_step} of {counted(plan.demonstrations, 'demonstration')}"
+    return f"{counted(plan.steps, 'step')}, each with {sizes}, at lr {settings.lr:g}"
+
+
+def describe_teacher(teacher: Teacher) -> str:
+    where = f"{teacher.name or 'the model'} at {teacher.server}" if teacher.server else teacher.name
+    return f"{where}, with coef {teacher.coef:g}"
+
+
+def as_warm_start(recipe: Recipe, plan: Plan) -> tuple[Recipe, Plan]:
+    """What the learner goes by in the warm start. With advantages of 1, this loss is the tokens' mean of -log p."""
+    assert recipe.warm_start and plan.warm_start
+    optimizer = recipe.warm_start.model_dump(include={"lr", "schedule"}) | {"final_lr_share": 0.0}
+    recipe = recipe.changed(optimizer=optimizer, sampling={"temperature": 1.0})
+    recipe = recipe.model_copy(update={"algorithm": Algorithm(clipping="weight", averaging="token")})
+    steps = plan.warm_start.steps
+    return recipe, replace(plan, updates_per_step=1, epochs_per_step=1, total_updates=steps, warmup_updates=0)
 
 
 def _env_workers(recipe: Recipe, rollouts: int) -> int:
@@ -112,28 +153,38 @@ def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Ref
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
     _, rollouts, updates = _step_sizes(recipe, tasks)
     budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
-    filter_reward, pass_on = algorithm.filter_reward or names[0], recipe.eval.pass_on or names[0]
+    chosen = [("eval.pass_on", recipe.eval.pass_on), ("algorithm.filter_reward", algorithm.filter_reward)]
+    chosen += [("algorithm.components", name) for name in algorithm.components]
     rules = [
-        (
-            not any(f"{pass_on}/".startswith(f"{name}/") for name in names),
-            ("invalid-value", "eval.pass_on"),
-            f"eval.pass_on is {pass_on}, which names no reward.",
-            did_you_mean(pass_on, names),
+        *(
+            (
+                name is not None and not any(f"{name}/".startswith(f"{known}/") for known in names),
+                ("invalid-value", key),
+                f"{key} is {name}, which names no reward.",
+                did_you_mean(str(name), names),
+            )
+            for key, name in chosen
         ),
         (
-            not any(f"{filter_reward}/".startswith(f"{name}/") for name in names),
-            ("invalid-value", "algorithm.filter_reward"),
-            f"algorithm.filter_reward is {filter_reward}, which names no reward.",
-            did_you_mean(filter_reward, names),
+            recipe.run.steps == 0 and recipe.warm_start is None and trains,
+            ("invalid-value", "run.steps"),
+            "run.steps is 0, and there is no warm start, so nothing would be trained.",
+            "Set it to 1 or more.",
         ),
         (
-            batch.group_size == 1 and algorithm.compares_within_groups,
+            recipe.teacher is not None and not (recipe.teacher.coef or recipe.learns_from_rewards),
+            ("conflict", "teacher.coef"),
+            "teacher.coef is 0, and no reward is used, so nothing would be learned.",
+            "Raise it.",
+        ),
+        (
+            batch.group_size == 1 and algorithm.compares_within_groups and recipe.learns_from_rewards,
             ("group-too-small", "batch.group_size"),
             "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned.",
             "Set it to 2 or more, or use the reinforce++ or remax preset.",
         ),
         (
-            rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling),
+            rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling) and recipe.learns_from_rewards,
             ("group-too-small", "batch.group_size"),
             "A step holds 1 rollout, which has nothing to be compared with.",
             "Raise batch.group_size.",
@@ -276,7 +327,25 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             "Set algorithm.importance_sampling: token-truncate.",
         ),
         (
-            algorithm.kl_coef > 0 and algorithm.kl_estimator == "k1" and not algorithm.kl_times_ratio,
+            algorithm.dynamic_sampling and recipe.teacher is not None,
+            "teacher-keeps-groups",
+            "algorithm.dynamic_sampling drops no group here, since equal rewards leave the teacher's signal.",
+            "Set it to false.",
+        ),
+        (
+            recipe.data.eval is not None and not recipe.reward_weights,
+            "nothing-to-evaluate",
+            "data.eval is set, but without rewards its answers are only logged, and get no score.",
+            "Add a reward. With teacher.use_rewards: false, it is measured and not trained on.",
+        ),
+        (
+            algorithm.kl_in_reward and not algorithm.kl_coef,
+            "kl-without-weight",
+            "algorithm.kl_in_reward is true, but algorithm.kl_coef is 0, so there is no KL.",
+            "Set it, say to 0.001.",
+        ),
+        (
+            algorithm.has_kl_loss and algorithm.kl_estimator == "k1" and not algorithm.kl_times_ratio,
             "kl-without-pull",
             "As a loss, the k1 estimator has a gradient of zero on average, so it will not hold the policy back.",
             "Set algorithm.kl_times_ratio: true, or use k2 or k3.",

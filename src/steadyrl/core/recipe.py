@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, WrapValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticKnownError
 
 from steadyrl.core.agent import EnvSpec
@@ -27,11 +36,14 @@ from steadyrl.core.fields import (
     short_for,
     spelled,
 )
+from steadyrl.core.imitation import Teacher, WarmStart
+from steadyrl.core.judge import JUDGE, JudgeArgs
 from steadyrl.core.vllm import Vllm
 
 # Stands in a recipe for rows or a function that were handed over from Python, which no file can hold.
 FROM_PYTHON = "<python>"
 TOKENIZER_OBJECT = f"{FROM_PYTHON}:tokenizer"  # no key of the recipe names it
+REWARD_MODEL_OBJECT = f"{FROM_PYTHON}:reward-model"
 ENV_REWARD = "env"  # the name under which an environment's own reward is logged
 
 # A key counts as altering what is learned unless it or its section is listed here, so a new one is safe by default.
@@ -41,6 +53,7 @@ HARMLESS_KEYS = {
         *("env.instances", "env.outage_seconds", "env.check_shared_state"),
         *("vllm.servers", "vllm.weights_folder", "vllm.timeout_seconds", "vllm.retries"),
         *("vllm.launch", "vllm.devices", "vllm.args"),
+        *("teacher.timeout_seconds", "teacher.retries"),
     ),
     "none": (
         *(
@@ -64,6 +77,15 @@ TopP = Annotated[Share, Field(gt=0)]
 TopK = Annotated[Whole, BeforeValidator(lambda value: 0 if value == -1 else value)]  # vLLM spells "off" as -1
 Beta = Annotated[Share, Field(lt=1)]
 DTYPE = spelled({"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"})
+
+
+def _known_device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value.lower()):
+        raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
+    return value.lower()
+
+
+Device = Annotated[Text, AfterValidator(_known_device)]
 
 
 class Lora(Section):
@@ -90,7 +112,7 @@ class Model(Section):
     revision: Text | None = None
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "float64"], DTYPE] = "auto"
     quantization: Annotated[Literal["nf4"] | None, spelled({"4bit": "nf4", "4-bit": "nf4"})] = None
-    device: Text = "auto"
+    device: Device = "auto"
     trust_remote_code: bool = False
     vision: Annotated[Vision | None, SWITCH] = None
     lora: Annotated[Lora | None, SWITCH] = None
@@ -104,13 +126,6 @@ class Model(Section):
         if value is False:
             raise ValueError("cannot be false, since a row's images are always shown. Remove it")
         return value
-
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, value: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value.lower()):
-            raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
-        return value.lower()
 
     @model_validator(mode="after")
     def _one_adapter(self) -> Self:
@@ -153,12 +168,27 @@ class Data(Section):
     as_messages: bool = False
 
 
+class RewardModelArgs(Section):
+    revision: Text | None = None
+    trust_remote_code: bool = False
+    dtype: Annotated[Literal["float32", "bfloat16", "float16", "float64"] | None, DTYPE] = None
+    device: Device | None = None
+    label: int | Text | None = None
+
+
+def names_a_reward_model(function: str) -> bool:
+    """A folder or a hub name, where a function would have a colon or end in .py."""
+    is_named = "/" in function and ":" not in function and not function.endswith(".py")
+    return is_named or function.startswith(REWARD_MODEL_OBJECT)
+
+
 class RewardSpec(Section):
     function: Text
     name: Text
     weight: Real = 1.0
-    args: Args = Field(default_factory=dict)
+    args: Args = Field(default_factory=dict, validate_default=True)
     timeout_seconds: Seconds | None = None
+    retries: Annotated[Whole, Field(le=100)] = 3
     on_error: Annotated[Literal["stop", "skip"], spelled()] = "stop"
     isolate: bool | None = None
     overlap: bool | None = None
@@ -169,8 +199,32 @@ class RewardSpec(Section):
         if isinstance(given, str):
             given = {"function": given}
         if isinstance(given, dict) and given.get("name") is None:
-            return given | {"name": PurePath(str(given.get("function")).rpartition(":")[2]).stem or "reward"}
+            function = str(given.get("function"))
+            path = PurePath(function.rpartition(":")[2])
+            return given | {"name": (path.name if names_a_reward_model(function) else path.stem) or "reward"}
         return given
+
+    @field_validator("args")
+    @classmethod
+    def _known_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        function = info.data.get("function", "")
+        if function == JUDGE:
+            JudgeArgs.model_validate(args)
+        elif names_a_reward_model(function):
+            RewardModelArgs.model_validate(args)
+        return args
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        if self.isolate and (self.is_model or self.function == JUDGE):
+            raise ValueError("a judge or a reward model runs in the trainer's process. Remove isolate")
+        if self.timeout_seconds and self.is_model:
+            raise ValueError("a reward model has no deadline. Remove timeout_seconds")
+        return self
+
+    @property
+    def is_model(self) -> bool:
+        return names_a_reward_model(self.function)
 
 
 class Batch(Section):
@@ -269,7 +323,7 @@ class Eval(Section):
 
 
 class Run(Section):
-    steps: Count | None = None
+    steps: Whole | None = None
     epochs: Positive = 1.0
     seed: Whole = 0
     devices: Count = 1
@@ -300,6 +354,8 @@ class Recipe(Section):
     model: Annotated[Model, short_for("name")]
     data: Annotated[Data, short_for("train")]
     env: Annotated[EnvSpec | None, short_for("name")] = None
+    warm_start: Annotated[WarmStart | None, short_for("data")] = None
+    teacher: Annotated[Teacher | None, short_for("name")] = None
     rewards: Annotated[tuple[RewardSpec, ...], ONE_OR_MANY] = Field((), validate_default=True)
     algorithm: Algorithm = Algorithm()
     batch: Batch = Batch()
@@ -322,9 +378,8 @@ class Recipe(Section):
     def _distinct_names(cls, rewards: tuple[RewardSpec, ...], info: ValidationInfo) -> tuple[RewardSpec, ...]:
         """Rewards are logged by name, so the second `score` becomes `score_2`."""
         env = info.data.get("env")
-        if (
-            not rewards and "env" in info.data and not (env and env.has_own_reward)
-        ):  # only an environment can do without
+        can_do_without = (env and env.has_own_reward) or info.data.get("teacher")
+        if not (rewards or can_do_without) and info.data.keys() >= {"env", "teacher"}:
             raise PydanticKnownError("missing")
         named: dict[str, RewardSpec] = {}
         for reward in rewards:
@@ -338,6 +393,23 @@ class Recipe(Section):
     def reward_weights(self) -> dict[str, float]:
         own = {ENV_REWARD: self.env.weight} if self.env and self.env.has_own_reward else {}
         return own | {reward.name: reward.weight for reward in self.rewards}
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return bool(self.reward_weights) and (self.teacher is None or self.teacher.use_rewards)
+
+    @property
+    def drops_groups(self) -> bool:
+        """A teacher has something to say about a group with equal rewards too."""
+        return self.algorithm.dynamic_sampling and self.teacher is None
+
+    @property
+    def teacher_model(self) -> Model | None:
+        """A teacher that steadyrl loads runs as the policy does."""
+        if self.teacher is None or self.teacher.server:
+            return None
+        own = self.teacher.model_dump(include={"name", "revision", "adapter", "quantization"})
+        return self.model.model_copy(update=own | {"lora": None, "export": "adapter" if own["adapter"] else "merged"})
 
     @property
     def full_marks(self) -> float:

@@ -10,7 +10,8 @@ from pydantic_core import ErrorDetails
 from steadyrl.core.errors import InputError
 from steadyrl.core.fields import Section
 from steadyrl.core.findings import Refusal
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.judge import JudgeArgs
+from steadyrl.core.recipe import Recipe, RewardModelArgs
 from steadyrl.core.text import excerpt
 
 # Other trainers' names for our settings, which spelling alone would not find.
@@ -73,6 +74,15 @@ _PEER_KEYS = {
     "dropout": "model.lora.options.lora_dropout",
     **{name: f"model.lora.options.{name}" for name in ("lora_dropout", "use_dora", "use_rslora", "modules_to_save")},
     **dict.fromkeys(("bf16", "fp16", "torch_dtype"), "model.dtype"),
+    "multi_objective_aggregation": "algorithm.aggregation",
+    "use_kl_in_reward": "algorithm.kl_in_reward",
+    "warm_start.learning_rate": "warm_start.lr",
+    "warm_start.batch_size": "warm_start.demonstrations_per_step",
+    "warm_start.epochs": "warm_start.steps",
+    "teacher.url": "teacher.server",
+    "teacher.model": "teacher.name",
+    "sft": "warm_start",
+    "distillation": "teacher",
     "processing_class": "the argument tokenizer=",
 }
 _RULES = {
@@ -86,6 +96,8 @@ _EXAMPLES = {
     "model.lora": "lora: {rank: 16, alpha: 32}",
     "data": "data: {train: tasks.jsonl}",
     "env": "env: {name: env.py:MyEnv}",
+    "warm_start": "warm_start: {data: demonstrations.jsonl}",
+    "teacher": "teacher: {name: HuggingFaceTB/SmolLM2-360M-Instruct}",
     "rewards": "rewards: [rewards.py:score]",
 }
 
@@ -132,7 +144,7 @@ def _describe(key: str, problem: ErrorDetails) -> str:
     if kind in ("extra_forbidden", "invalid_key"):
         return f"unknown key {key}. {_suggest(key)}"
     if kind in ("missing", "too_short"):
-        example = _EXAMPLES.get(key.partition(".")[0])
+        example = None if ".args." in key else _EXAMPLES.get(key.partition(".")[0])
         return f"{key} is missing. Add it" + (f", as in `{example}`." if example else ".")
     if kind == "model_type":
         shown = (
@@ -149,6 +161,9 @@ def _describe(key: str, problem: ErrorDetails) -> str:
 def _suggest(key: str) -> str:
     known = list(recipe_keys())
     parent, _, leaf = ".".join(part for part in key.lower().split(".") if not part.isdecimal()).rpartition(".")
+    if parent == "rewards.args":
+        judge, model = (", ".join(kind.model_fields) for kind in (JudgeArgs, RewardModelArgs))
+        return f"A judge takes {judge}. A reward model takes {model}."
     siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == parent}
     anywhere = {name.rpartition(".")[2]: name for name in reversed(known)} | _PEER_KEYS
     if f"{parent}.{leaf}" in _PEER_KEYS:

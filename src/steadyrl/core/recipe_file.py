@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Refusal
-from steadyrl.core.recipe import FROM_PYTHON, Recipe
+from steadyrl.core.judge import JUDGE
+from steadyrl.core.recipe import FROM_PYTHON, Recipe, names_a_reward_model
 from steadyrl.core.recipe_errors import explain, refusals
 from steadyrl.core.text import read_text
 from steadyrl.core.yaml_text import parse_yaml
@@ -27,6 +28,8 @@ _SHORTHANDS = {
     "algorithm": "preset",
     "vllm": "servers",
     "rewards": "function",
+    "warm_start": "data",
+    "teacher": "name",
 }
 _INPUT_PATHS = (
     "model.name",
@@ -36,6 +39,9 @@ _INPUT_PATHS = (
     "data.template",
     "data.chat_template",
     "data.image_folder",
+    "warm_start.data",
+    "teacher.name",
+    "teacher.adapter",
 )
 # On a command line these are text as typed: YAML would misread `Answer: {{ x }}` or `runs/#1`.
 _TEXT_KEYS = (*_INPUT_PATHS, "model.revision", "data.system_prompt", "data.prompt_column", "run.output", "run.project")
@@ -110,7 +116,7 @@ def _expanded(values: dict[str, Any]) -> dict[str, Any]:
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Settings one by one, so that a section given later changes only the keys that it names."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and value and key not in ("args", "constraint", "options"):
+        if isinstance(value, Mapping) and value and key not in ("args", "constraint", "options", "components"):
             yield from _leaves(value, f"{prefix}{key}.")
         elif value != {} or "." in f"{prefix}{key}":
             yield f"{prefix}{key}", value
@@ -167,7 +173,7 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
         vllm["launch"] = _anchored(str(vllm["launch"]), folders)
     for reward in values.get("rewards", ()):
         if isinstance(reward, dict) and isinstance(function := reward.get("function"), str):
-            reward["function"] = _anchored_code(function, folders)
+            reward["function"] = _anchored_reward(function, folders)
     env = values.get("env")
     for key in env.keys() & {"name", "tools", "agent"} if isinstance(env, dict) else ():
         given = values["env"][key]
@@ -177,6 +183,13 @@ def _anchor_paths(values: dict[str, Any], folders: Sequence[Path]) -> None:
     for server in servers if isinstance(servers, list | tuple) else [servers]:
         if isinstance(server, dict) and isinstance(server.get("args"), list):
             server["args"] = [_anchored_script(str(word), folders) for word in server["args"]]
+
+
+def _anchored_reward(function: str, folders: Sequence[Path]) -> Any:
+    is_model_folder = any(os.path.isfile(folder / function / "config.json") for folder in folders)  # noqa: PTH113
+    if (is_model_folder and function != JUDGE) or (names_a_reward_model(function) and _is_path(function, folders)):
+        return _anchored(function, folders)
+    return _anchored_code(function, folders)
 
 
 def _anchored_script(word: str, folders: Sequence[Path]) -> str:

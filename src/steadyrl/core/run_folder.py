@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.files import PARTIAL, link_atomically, remove_leftovers, sync, to_json, write_atomically
 
 FORMAT_VERSION = 3
-Log = Literal["metrics", "evaluations", "findings"]
-_LOGS: tuple[Log, ...] = ("metrics", "evaluations", "findings")
+Log = Literal["metrics", "evaluations", "findings", "warm_start"]
+StepKind = Literal["step", "warm-start"]  # RL's, or those before it
+_LOGS: tuple[Log, ...] = get_args(Log)
 _LOCK = ".lock"
 _held_locks: set[int] = set()
 
@@ -60,12 +61,18 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return (self.path / "run.json").exists() or ((self.path / "recipe.yaml").exists() and self.checkpoints.is_dir())
 
-    def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:06d}"
+    def checkpoint(self, step: int, kind: StepKind = "step") -> Path:
+        return self.checkpoints / f"{kind}-{step:06d}"
 
-    def saved_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoints.glob("*"))
+    def saved_steps(self, kind: StepKind = "step") -> list[int]:
+        names = (re.fullmatch(rf"{kind}-(\d{{6,}})", path.name) for path in self.checkpoints.glob("*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def take_stop_file(self) -> bool:
+        """Whether someone has asked the run to stop."""
+        is_there = self.stop_file.exists()
+        self.stop_file.unlink(missing_ok=True)
+        return is_there
 
     def check(self, resume: bool) -> None:
         """Refuse a folder that is in use or that holds anything to lose. Nothing is created."""
@@ -178,13 +185,16 @@ class RunFolder:
             with self.writing():
                 sync(path)
 
+    def cut_log(self, log: Log, last_step: int) -> None:
+        if self._log_path(log).exists():
+            size_bytes = sum(size for record, size in self._whole_lines(log) if record["step"] <= last_step)
+            os.truncate(self._log_path(log), size_bytes)
+
     def rewind(self, step: int | None) -> None:
         """Forget what was logged after `step`, or everything, because those steps are about to be run again."""
         last = -1 if step is None else step
-        for log in _LOGS:
-            if self._log_path(log).exists():
-                size_bytes = sum(size for record, size in self._whole_lines(log) if record["step"] <= last)
-                os.truncate(self._log_path(log), size_bytes)
+        for log in ("metrics", "evaluations", "findings"):
+            self.cut_log(log, last)
         for path in self.path.glob("episodes/*-*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > last:
                 path.unlink()

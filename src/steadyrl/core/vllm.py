@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from steadyrl.core.fields import ONE_OR_MANY, Seconds, Section, Text, Whole
 
 
-def _server_url(text: str) -> str:
+def server_url(text: str) -> str:
     """Without the /v1 that OpenAI clients want, since most of the routes used here lie above it."""
     url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
     if "@" in url.netloc or url.query:
@@ -25,7 +25,7 @@ def _words(given: object) -> object:
 
 
 class Vllm(Section):
-    servers: Annotated[tuple[Annotated[Text, AfterValidator(_server_url)], ...], ONE_OR_MANY] = ()
+    servers: Annotated[tuple[Annotated[Text, AfterValidator(server_url)], ...], ONE_OR_MANY] = ()
     launch: bool | Text = False
     devices: Annotated[tuple[Whole, ...], BeforeValidator(lambda one: [one] if isinstance(one, int) else one)] = ()
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()

@@ -29,6 +29,23 @@ def stock_backward(
         for sample in samples:
             inputs = loss_inputs([sample], _score_turns(policy, sample, recipe.sampling.temperature), old, reference)
             (token_losses(inputs, recipe.algorithm).loss.sum() * sample.token_weight * scale).backward()
+    _unscale(policy, scale)
+
+
+def stock_cross_entropy(policy: Policy, turns: Sequence[Turn], scale: float) -> float:
+    """The mean over the turns' replies, as supervised training has it. Its gradient is left in the weights."""
+    tokens, total = sum(len(turn.sampled_ids) for turn in turns), 0.0
+    policy.network.model.zero_grad()
+    with policy.as_stock():
+        for turn in turns:
+            loss = -_score(policy, turn, temperature=1.0)[0].sum() / tokens
+            (loss * scale).backward()
+            total += loss.item()
+    _unscale(policy, scale)
+    return total
+
+
+def _unscale(policy: Policy, scale: float) -> None:
     for weight in policy.trainable().values():
         if weight.grad is not None:
             weight.grad.div_(scale)

@@ -17,7 +17,8 @@ from steadyrl.core.episodes import Message, Turn, text_of
 from steadyrl.core.images import ImageRef
 from steadyrl.core.results import Check
 from steadyrl.core.text import counted
-from steadyrl.experiments.verify import TOLERANCES, gradient_distance, make_check, with_made_up_advantages, with_recipe
+from steadyrl.experiments.measures import TOLERANCES, gradient_distance, make_check
+from steadyrl.experiments.verify import with_made_up_advantages, with_recipe
 from steadyrl.model.policy import Policy
 from steadyrl.tasks.order import Cursor
 from steadyrl.training.setup import Setup

@@ -3,7 +3,7 @@
 import gc
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from steadyrl.backends.local import LocalBackend
 from steadyrl.backends.probe import load_policy
+from steadyrl.backends.teacher import LocalTeacher
 from steadyrl.core.episodes import Turn
 from steadyrl.core.errors import RunError, first_line
 from steadyrl.core.findings import Finding, Notify
@@ -24,6 +24,15 @@ from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Check, Verification
 from steadyrl.core.shape import Weights
 from steadyrl.core.text import counted
+from steadyrl.experiments import beyond_rewards
+from steadyrl.experiments.measures import (
+    TOLERANCES,
+    gradient_distance,
+    gradient_of,
+    largest_difference,
+    make_check,
+    worst,
+)
 from steadyrl.experiments.stock import stock_backward, stock_logprobs
 from steadyrl.learning.advantages import Rollout
 from steadyrl.learning.learner import sampler_gaps
@@ -52,15 +61,6 @@ COMPARED_GROUPS, COMPARED_PER_GROUP = 2, 3
 COMPARED_TURNS = 2
 FLOAT32_SHARE_OF_MEMORY = 0.8
 ADAPTER_NOISE = 0.01
-
-# Log-probs in nats, and gradients by relative distance. Models keep their norms in float32, which bounds float64 too.
-# bfloat16's own rounding reaches 0.25 nats and 9% in a real model, so in 16 bits the checks are repeated in float32.
-TOLERANCES = {
-    torch.float64: (1e-5, 1e-5),
-    torch.float32: (2e-3, 1e-3),
-    torch.float16: (0.1, 0.03),
-    torch.bfloat16: (0.5, 0.15),
-}
 
 Comparison = Callable[[Setup, Policy], list[Check]]
 
@@ -105,6 +105,11 @@ def _checks(setup: Setup, against: Comparison | None) -> list[Check]:
         checks.append(_independent_workers(setup))
     if policy.shares_prefix:
         checks.append(_prompt_once(policy, setup.recipe, compared, notify))
+    checks += beyond_rewards.check_warm_start(setup, policy)
+    checks += beyond_rewards.check_teacher(setup, backend, batch.sampled)
+    checks += beyond_rewards.check_kl_in_reward(setup, backend, batch.sampled)
+    checks += beyond_rewards.check_gdpo(setup, batch.sampled)
+    checks += beyond_rewards.check_graders(setup, batch.sampled)
     checks.append(_count_work(setup, backend, batch))  # only now, since it changes the weights
     del backend  # its optimiser's memory is needed
     if against is not None:
@@ -131,7 +136,8 @@ def _compare_devices(setup: Setup, rpc: "Rpc") -> list[Check]:
     from steadyrl.backends.distributed.worker import Worker
 
     recipe, backend = setup.recipe, DistributedBackend(setup, rpc)
-    episodes = _compared(RolloutSource(setup, backend).next(0, Cursor()))
+    batch = RolloutSource(setup, backend).next(0, Cursor())
+    episodes = _compared(batch)
     sampled, samples = _samples(episodes, recipe, uneven=False), _samples(episodes, recipe, uneven=True)
     sampler_gap = float(sampler_gaps(sampled, backend.updater.logprobs(sampled)).max())
     logprobs = backend.updater.logprobs(samples)
@@ -142,21 +148,27 @@ def _compare_devices(setup: Setup, rpc: "Rpc") -> list[Check]:
 
     policy = load_policy(recipe, setup.info, lambda finding: None)
     alone = _runner(policy, recipe, len(samples), setup.notify)
-    gap = _largest_difference(logprobs, {key: values.cpu() for key, values in alone.logprobs(samples).items()})
+    gap = largest_difference(logprobs, alone.logprobs(samples))
     alone.backward(samples, old, reference, scale / BACKOFF if scale else 1.0)
     logprob_tolerance, gradient_tolerance = TOLERANCES[policy.network.compute_dtype]
     sampler_tolerance = TOLERANCES[torch.bfloat16][0] if setup.vllm else logprob_tolerance
     detail = f"{recipe.run.devices} {'sharded' if recipe.memory.shard else 'replicated'} devices"
-    return [
+    checks = [
         make_check("devices-sampler-logprobs", sampler_gap, sampler_tolerance, f"sampler against learner, on {detail}"),
         make_check("devices-logprobs", gap, logprob_tolerance, f"{detail} against one"),
         make_check(
             "devices-gradient",
-            gradient_distance(gradient, _gradient(policy)),
+            gradient_distance(gradient, gradient_of(policy)),
             gradient_tolerance,
             f"{detail} against one",
         ),
     ]
+    if backend.teacher and setup.teacher_info:
+        taught = beyond_rewards.teacher_samples(batch.sampled)
+        teacher = LocalTeacher(recipe, setup.teacher_info, [policy.network], lambda finding: None)
+        gap = largest_difference(backend.teacher.logprobs(taught), teacher.logprobs(taught))
+        checks.append(make_check("devices-teacher-logprobs", gap, logprob_tolerance, f"{detail} against one"))
+    return checks
 
 
 def _independent_workers(setup: Setup) -> Check:
@@ -199,11 +211,9 @@ def _cut_down(setup: Setup) -> Setup:
 
 
 def with_recipe(setup: Setup, recipe: Recipe) -> Setup:
-    return replace(setup, recipe=recipe, plan=make_plan(recipe, len(setup.tasks)))
-
-
-def make_check(name: str, difference: float, tolerance: float, detail: str) -> Check:
-    return Check(name, difference <= tolerance, difference, tolerance, detail)
+    return replace(
+        setup, recipe=recipe, plan=make_plan(recipe, len(setup.tasks), True, len(setup.demonstrations or ()))
+    )
 
 
 def _runner(policy: Policy, recipe: Recipe, size: int, notify: Notify) -> MicroBatchRunner:
@@ -238,26 +248,26 @@ def _compare(policy: Policy, setup: Setup, episodes: Sequence[Sequence[Turn]]) -
     samples = _samples(episodes, recipe, uneven=True)
     sizes = f"{len(samples)} sequences at a time against 1 and 2"
     logprobs = whole.logprobs(samples)
-    gaps = [_largest_difference(logprobs, runner.logprobs(samples)) for runner in split]
-    yield make_check("micro-batch-logprobs", _worst(gaps), logprob_tolerance, sizes)
+    gaps = [largest_difference(logprobs, runner.logprobs(samples)) for runner in split]
+    yield make_check("micro-batch-logprobs", worst(gaps), logprob_tolerance, sizes)
     stock = stock_logprobs(policy, samples, recipe.sampling.temperature)
     path = "shared-prefix" if policy.shares_prefix else "plain"
     detail = f"the {path} path against stock transformers"
-    yield make_check("fast-path-logprobs", _largest_difference(logprobs, stock), logprob_tolerance, detail)
+    yield make_check("fast-path-logprobs", largest_difference(logprobs, stock), logprob_tolerance, detail)
 
     old, reference = _made_up_policies(logprobs, recipe)
     first_scale = FIRST_SCALE if policy.network.compute_dtype == torch.float16 else None
     backward, norm = partial(whole.backward, samples, old, reference), partial(gradient_norm, policy.trainable())
     scale = backward_within_range(backward, norm, first_scale).scale
     scale = scale / BACKOFF if scale else 1.0  # room for the others, whose partial sums may be larger
-    gradient = {name: values.to("cpu", copy=True) for name, values in _gradient(policy).items()}
+    gradient = {name: values.to("cpu", copy=True) for name, values in gradient_of(policy).items()}
     distances = []
     for runner in split:
         runner.backward(samples, old, reference, scale)
-        distances.append(gradient_distance(gradient, _gradient(policy)))
-    yield make_check("micro-batch-gradient", _worst(distances), gradient_tolerance, sizes)
+        distances.append(gradient_distance(gradient, gradient_of(policy)))
+    yield make_check("micro-batch-gradient", worst(distances), gradient_tolerance, sizes)
     stock_backward(policy, samples, old, reference, recipe, scale)
-    yield make_check("fast-path-gradient", gradient_distance(gradient, _gradient(policy)), gradient_tolerance, detail)
+    yield make_check("fast-path-gradient", gradient_distance(gradient, gradient_of(policy)), gradient_tolerance, detail)
     policy.network.model.zero_grad()
 
 
@@ -267,33 +277,11 @@ def _made_up_policies(logprobs: Logprobs, recipe: Recipe) -> tuple[Logprobs, Log
     The ratios lie well clear of the ends of any usual clip range, where rounding alone would switch a gradient off.
     """
     old = _shifted(logprobs, (0.5, -0.5, -0.5, -0.5, 0.5, 0.5))
-    return old, _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.kl_coef else None
+    return old, _shifted(logprobs, (-1.0, 1.0, 0.5)) if recipe.algorithm.has_kl_loss else None
 
 
 def _shifted(logprobs: Logprobs, offsets: Sequence[float]) -> Logprobs:
     return {key: values + offsets[key[0] % len(offsets)] for key, values in logprobs.items()}
-
-
-def _worst(values: Sequence[float]) -> float:
-    return math.nan if any(map(math.isnan, values)) else max(values)
-
-
-def _largest_difference(ours: Logprobs, theirs: Logprobs) -> float:
-    return _worst([float((ours[key] - theirs[key]).abs().max()) for key in ours])
-
-
-def _gradient(policy: Policy) -> dict[str, Tensor]:
-    return {name: weight.grad for name, weight in policy.trainable().items() if weight.grad is not None}
-
-
-def gradient_distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> float:
-    """Relative to the size of `ours`. Two zeros prove nothing."""
-    apart = size = 0.0
-    for name in ours.keys() | theirs.keys():
-        own, other = (side[name].cpu() if name in side else torch.zeros(()) for side in (ours, theirs))
-        apart += float((own - other).square().sum())
-        size += float(own.square().sum())
-    return math.sqrt(apart / size) if size else math.nan
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from steadyrl.core.algorithm import Algorithm
-from steadyrl.core.episodes import Episode, Group
+from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group
+from steadyrl.core.recipe import Recipe
 from steadyrl.learning.samples import RolloutSamples, make_samples
 
 
@@ -17,13 +19,17 @@ class Rollout:
     episode: Episode
     advantage: float | None
     turn_advantages: tuple[float, ...] | None = None  # None where every turn has the episode's
+    token_terms: tuple[float, ...] | None = None  # a teacher's, added at each sampled token
 
     def samples(self, number: int) -> RolloutSamples:
         if self.advantage is None:
             return ()
         turns = self.episode.turns
         by_turn = zip(turns, self.turn_advantages or [self.advantage] * len(turns), strict=True)
-        return make_samples(number, turns, [advantage for turn, advantage in by_turn for _ in turn.sampled_ids])
+        by_token = [advantage for turn, advantage in by_turn for _ in turn.sampled_ids]
+        if self.token_terms:
+            by_token = [advantage + term for advantage, term in zip(by_token, self.token_terms, strict=True)]
+        return make_samples(number, turns, by_token)
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,39 @@ def overlong_penalty(tokens: int, max_tokens: int, buffer_tokens: int, factor: f
     return min(0.0, -factor * (tokens - (max_tokens - buffer_tokens)) / buffer_tokens) if factor else 0.0
 
 
+def normalized_rewards(group: Sequence[Episode], recipe: Recipe) -> list[float | None]:
+    """GDPO (Liu et al., 2026): each reward is standardised within the group, and only then weighted and summed."""
+    scored = [episode for episode in group if episode.reward is not None]
+    totals = [0.0] * len(scored)
+    for name, weight in (recipe.algorithm.components or recipe.reward_weights).items():
+        values = [named_reward(episode, name) for episode in scored]
+        spread = _Spread.of(values)
+        for at, value in enumerate(values):
+            if value is not None:
+                totals[at] += weight * (value - spread.mean) / (spread.std + recipe.algorithm.std_epsilon)
+    remaining = iter(totals)
+    return [None if episode.reward is None else next(remaining) for episode in group]
+
+
+def named_reward(episode: Episode, name: str | None) -> float | None:
+    """The total, or one reward. The reward for a failure stands in for all of them."""
+    return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
+
+
 def estimate_advantages(
     groups: Sequence[Group],
     algorithm: Algorithm,
     max_new_tokens: int,
     overlong_buffer_tokens: int,
     env_weight: float = 1.0,
+    reward_of: Callable[[Episode], float | None] = attrgetter("reward"),
 ) -> list[Rollout]:
     def shaped(episode: Episode | None) -> float | None:
-        if episode is None or episode.reward is None:
+        reward = reward_of(episode) if episode else None
+        if episode is None or reward is None:
             return None
         longest = max(len(turn.sampled_ids) for turn in episode.turns)  # max_new_tokens bounds each turn
-        return episode.reward + overlong_penalty(
-            longest, max_new_tokens, overlong_buffer_tokens, algorithm.overlong_penalty
-        )
+        return reward + overlong_penalty(longest, max_new_tokens, overlong_buffer_tokens, algorithm.overlong_penalty)
 
     def returns_of(episode: Episode | None) -> list[float]:
         return discounted_returns(episode, shaped(episode), env_weight, algorithm.gamma)

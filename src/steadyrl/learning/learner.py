@@ -111,7 +111,7 @@ def learn(batch: SampleBatch, updater: Updater, counter: UpdateCounter) -> Updat
     samples = list({sample.key: sample for update in updates for sample in update.samples}.values())
 
     reference = None
-    if algorithm.kl_coef:  # the reference model chooses its own experts
+    if algorithm.has_kl_loss:  # the reference model chooses its own experts
         reference = updater.reference_logprobs(
             [replace(one, sequence=one.sequence.without_routes()) for one in samples]
         )

@@ -46,7 +46,7 @@ def token_losses(tokens: LossInputs, algorithm: Algorithm) -> TokenLosses:
 
     kl = torch.zeros_like(loss)
     if tokens.reference_logprobs is not None:
-        kl = _kl(tokens.reference_logprobs - tokens.logprobs, algorithm)
+        kl = kl_estimate(tokens.reference_logprobs - tokens.logprobs, algorithm)
         loss = loss + algorithm.kl_coef * (kl * token_ratio if algorithm.kl_times_ratio else kl)
     if algorithm.entropy_coef:
         loss = loss - algorithm.entropy_coef * tokens.entropy
@@ -89,7 +89,7 @@ def _importance(tokens: LossInputs, algorithm: Algorithm) -> tuple[Tensor, Tenso
     ), capped
 
 
-def _kl(difference: Tensor, algorithm: Algorithm) -> Tensor:
+def kl_estimate(difference: Tensor, algorithm: Algorithm) -> Tensor:
     """`difference` is the reference's log-prob less the policy's."""
     match algorithm.kl_estimator:
         case "k1":

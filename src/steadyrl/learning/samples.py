@@ -69,6 +69,6 @@ def make_update(rollouts: Sequence[RolloutSamples], algorithm: Algorithm, max_ne
             "sum": len(counted),
         }[algorithm.averaging]
         for sample in samples:
-            if any(sample.advantages) or algorithm.kl_coef or algorithm.entropy_coef:
+            if any(sample.advantages) or algorithm.has_kl_loss or algorithm.entropy_coef:
                 weighted.append(replace(sample, token_weight=1 / denominator))
     return Update(tuple(weighted), tokens)

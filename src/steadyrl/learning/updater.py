@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from torch import Tensor
+
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.learning.micro_batches import Backward, Logprobs, MicroBatchRunner
@@ -13,6 +15,9 @@ from steadyrl.model.policy import Policy
 
 
 class Updater(Protocol):
+    def start_phase(self, recipe: Recipe) -> None:
+        """Learn by this recipe from now on, with a new optimiser, and with the policy as it is as the KL reference."""
+
     def logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
@@ -35,9 +40,15 @@ class LocalUpdater(MicroBatchRunner):
     def __init__(self, policy: Policy, recipe: Recipe, notify: Notify) -> None:
         """The policy as it is now becomes the KL reference, so a checkpoint is restored only afterwards."""
         super().__init__(policy, recipe, notify)
+        self.start_phase(recipe)
+
+    def start_phase(self, recipe: Recipe) -> None:
+        self._algorithm, self._temperature = recipe.algorithm, recipe.sampling.temperature
+        self._reference: dict[str, Tensor] = {}
+        vars(self).pop("optimizer", None)  # its memory is needed
         with out_of_memory_as("for the optimiser's state. Set model.lora, optimizer.name: adamw-8bit, or memory.shard"):
-            self._reference = policy.snapshot() if recipe.algorithm.kl_coef else {}
-            self.optimizer = make_optimizer(policy, recipe.optimizer)
+            self._reference = self._policy.snapshot() if recipe.algorithm.kl_coef else {}
+            self.optimizer = make_optimizer(self._policy, recipe.optimizer)
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
         with self._policy.with_weights(self._reference):

@@ -81,7 +81,7 @@ class Chat:
         A conversation that `is_over` asks for no further reply.
         """
         with suppress(Exception):
-            return self._templated_text(messages, tools, is_over) if self.templated else ""
+            return self.templated_text(messages, tools, is_over) if self.templated else ""
         return ""
 
     def render(self, task: Task) -> Prompt:
@@ -103,7 +103,7 @@ class Chat:
     ) -> Prompt:
         with self._rendering(place, images):
             text = self._text(messages, tools)
-            ids = self._encode(text, images)
+            ids = self.encode(text, images)
         if self._adds_bos and ids[:1] != (self.tokenizer.bos_token_id,):
             return Prompt(self.tokenizer.bos_token + text, (self.tokenizer.bos_token_id, *ids), images)
         return Prompt(text, ids, images)
@@ -124,7 +124,7 @@ class Chat:
                     raise ValueError("the chat template leaves the assistant's replies out. Set env.context: fresh.")
             else:
                 text = f"\n\n{self._text(messages)}\n\n"
-            ids = self._encode_after_text(text, images)
+            ids = self.encode_after_text(text, images)
         before, reply = turn.prompt, self._reply_before(turn, ids)
         context = before.ids[-1:]  # without it, a SentencePiece decoder would drop a leading space
         spelled = self.replies.spell(context + reply)[len(self.replies.spell(context)) :]
@@ -176,7 +176,7 @@ class Chat:
             return None
         characters = max(10_000, _CHARACTERS_PER_TOKEN * max_tokens)
         while characters < len(text) and not task.images:
-            if len(self._encode(text[:characters], ())) > max_tokens + _TOKENS_BEYOND_BYTES:
+            if len(self.encode(text[:characters], ())) > max_tokens + _TOKENS_BEYOND_BYTES:
                 return f"{len(text):,} characters"
             characters *= 2
         tokens = len(self.render(task).ids)
@@ -207,7 +207,7 @@ class Chat:
             raise InputError(f"{place}: cannot render the prompt: {first_line(error)}") from None
 
     def _text(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        text = self._templated_text(messages, tools) if self.templated else self._plain_text(messages)
+        text = self.templated_text(messages, tools) if self.templated else self._plain_text(messages)
         text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
         if not text.strip():
             raise ValueError("it renders as nothing. Check data.chat_template.")
@@ -222,7 +222,9 @@ class Chat:
 
         return [{**one} if one.get("content") is None else {**one, "content": content(one)} for one in messages]
 
-    def _templated_text(self, messages: Sequence[Message], tools: Sequence[ToolSchema], is_over: bool = False) -> str:
+    def templated_text(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), is_over: bool = False
+    ) -> str:
         begun = messages[-1]["role"] == "assistant"  # the row starts the reply, and the model carries it on
         arguments: dict[str, Any] = self._template_args | ({"tools": list(tools)} if tools else {})
         text = self.tokenizer.apply_chat_template(
@@ -243,7 +245,7 @@ class Chat:
     def _expanded(self, text: str, images: Images) -> str:
         return self._images.expand(text, images) if self._images else text
 
-    def _encode(self, text: str, images: Images) -> TokenIds:
+    def encode(self, text: str, images: Images = ()) -> TokenIds:
         ids = tuple(self.tokenizer.encode(self._expanded(text, images), add_special_tokens=False, verbose=False))
         unknown = [id_ for id_ in ids if id_ >= self._vocabulary and id_ not in self.image_ids]
         if unknown:
@@ -251,7 +253,7 @@ class Chat:
             raise ValueError(f"the model has no embedding for its token {token}. Use the tokenizer that it came with.")
         return ids
 
-    def _encode_after_text(self, text: str, images: Images) -> TokenIds:
+    def encode_after_text(self, text: str, images: Images = ()) -> TokenIds:
         """As in the middle of a text. At the start of one, a SentencePiece tokenizer would put a space in front."""
-        start, ids = self._encode(ANSWERED, ()), self._encode(ANSWERED + text, images)
-        return ids[len(start) :] if ids[: len(start)] == start else self._encode(text, images)
+        start, ids = self.encode(ANSWERED, ()), self.encode(ANSWERED + text, images)
+        return ids[len(start) :] if ids[: len(start)] == start else self.encode(text, images)

@@ -26,7 +26,7 @@ from steadyrl.model.precision import choose_device, choose_dtype, prepare_device
 from steadyrl.model.tower import Tower
 
 
-def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy:
+def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify, is_frozen: bool = False) -> Policy:
     respect_core_limit()
     spec = recipe.model
     device = choose_device(spec)
@@ -34,13 +34,13 @@ def load_plain_policy(recipe: Recipe, info: ModelInfo, notify: Notify) -> Policy
     compute_dtype = choose_dtype(recipe, device, info.config)
     # Whatever is trained stays in float32: bfloat16 would round small updates away. A frozen base need not.
     master_dtype = torch.promote_types(compute_dtype, torch.float32)
-    has_frozen_base = spec.uses_adapter or info.is_quantized
+    has_frozen_base = spec.uses_adapter or info.is_quantized or is_frozen
     model, own_adapter = load_base(spec, info, compute_dtype if has_frozen_base else master_dtype, notify)
     adapter = _adapter(model, own_adapter, recipe, info, notify) if spec.uses_adapter else None
     _refuse_tokens_without_embeddings(model, spec, info)
-    for weight in () if spec.trains_tower else tower_weights(model):
+    for weight in model.parameters() if is_frozen else () if spec.trains_tower else tower_weights(model):
         weight.requires_grad_(False)
-    if not any(weight.requires_grad for weight in model.parameters()):
+    if not is_frozen and not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("No weight of the model has requires_grad. Unfreeze those to train, or set model.lora.")
     with loading(f"the weights of {spec.name} on {device}"):
         for weight in filterfalse(quantization.is_four_bit, model.parameters()):

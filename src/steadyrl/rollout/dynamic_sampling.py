@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group
+from steadyrl.core.episodes import Episode, Group
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
-from steadyrl.learning.advantages import discounted_returns
+from steadyrl.learning.advantages import discounted_returns, named_reward, normalized_rewards
 
 GroupVerdict = Literal["mixed", "all_right", "all_wrong", "all_equal", "unscored"]
 
@@ -20,17 +20,13 @@ def judge_group(group: Group, recipe: Recipe) -> GroupVerdict:
     distinct = {named_reward(episode, name) for episode in scored} - {None}
     if len(distinct) != 1:
         return "mixed" if distinct else "unscored"
-    if name is None and _returns_differ(scored, recipe):
+    parts_differ = recipe.algorithm.aggregation != "sum" and any(normalized_rewards(scored, recipe))
+    if name is None and (parts_differ or _returns_differ(scored, recipe)):
         return "mixed"
     reward = distinct.pop() or 0.0
     if reward <= 0:
         return "all_wrong"
     return "all_right" if reward >= (1 if name else recipe.full_marks_given(scored[0].rewards)) else "all_equal"
-
-
-def named_reward(episode: Episode, name: str | None) -> float | None:
-    """The total, or one reward. The reward for a failure stands in for all of them."""
-    return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
 
 
 def _returns_differ(episodes: Sequence[Episode], recipe: Recipe) -> bool:
@@ -45,7 +41,7 @@ def _returns_differ(episodes: Sequence[Episode], recipe: Recipe) -> bool:
 def explain_shortfall(
     step: int, kept_groups: int, verdicts: Sequence[GroupVerdict], recipe: Recipe, plan: Plan
 ) -> Finding | None:
-    if set(verdicts) == {"unscored"}:
+    if set(verdicts) == {"unscored"} and recipe.teacher is None:
         message = f"Step {step}: no rollout got {recipe.algorithm.filter_reward or 'a reward'}, so nothing is learned."
         return Finding("nothing-scored", "warning", message, "Look at the rewards in the run's episodes.")
     if kept_groups >= plan.prompts_per_step:

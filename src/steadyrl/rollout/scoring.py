@@ -7,10 +7,11 @@ from itertools import takewhile
 
 from steadyrl.core.concurrency import on_main_thread, on_new_thread
 from steadyrl.core.episodes import Group
-from steadyrl.tasks.rewards.records import Call, Failure, Score
+from steadyrl.tasks.rewards.records import Call, Failure, Scores
+from steadyrl.tasks.rewards.retries import failures_in
 from steadyrl.tasks.rewards.scorer import Scorer, StartedReward
 
-EarlyScores = dict[str, list[Score] | Failure]  # by the reward's name
+EarlyScores = dict[str, Scores | Failure]  # by the reward's name
 
 
 async def score_early(
@@ -39,8 +40,9 @@ async def score_early(
     return results
 
 
-async def _extended(scores: list[Score] | Failure, reward: StartedReward, call: Call | None) -> list[Score] | Failure:
-    if call is None or isinstance(scores, Failure):
+async def _extended(scores: Scores | Failure, reward: StartedReward, call: Call | None) -> Scores | Failure:
+    stops_the_run = reward.spec.on_error == "stop" and failures_in(scores)
+    if call is None or isinstance(scores, Failure) or stops_the_run:
         return scores
     on_its_thread = on_main_thread if reward.runner.needs_main_thread else on_new_thread
     result = await on_its_thread(reward.score, replace(call, seed=None) if scores else call)

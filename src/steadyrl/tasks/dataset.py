@@ -88,7 +88,7 @@ def load_tasks(source: str, data: Data, objects: Mapping[str, Any], agent: bool 
     def checked_tasks() -> Iterator[Task]:
         for index, row in enumerate(read_rows(source, data, wanted, objects, agent, make_task.typed_columns)):
             doubts.update({doubt.rule: doubt for doubt in reversed(row.doubts) if doubt.rule not in doubts})
-            yield make_task(index, _shallow(row))
+            yield make_task(index, shallow(row))
 
     tasks = TaskSet(checked_tasks())
     tasks.doubts = list(doubts.values())
@@ -114,7 +114,7 @@ def with_task_ids(tasks: TaskSet, data: Data) -> TaskSet:
     return chosen
 
 
-def _shallow(row: Row) -> Row:
+def shallow(row: Row) -> Row:
     level: list[Any] = [row.values]
     for _ in range(MAX_ROW_DEPTH):
         items = (item for nest in level for item in (nest.values() if isinstance(nest, dict) else nest))

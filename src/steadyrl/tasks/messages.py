@@ -1,6 +1,6 @@
 """The one place where a row becomes messages, for training, evaluation and verification alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -46,13 +46,14 @@ class TaskMaker:
                 "would be the same. Give the template's Jinja text, or the name of a .jinja file."
             )
 
-    def __call__(self, index: int, row: Row) -> Task:
+    def __call__(self, index: int, row: Row, replies: Sequence[Message] = ()) -> Task:
+        """A demonstration's `replies` follow the prompt, and may show some of the row's images."""
         try:
-            return self._task(index, row)
+            return self._task(index, row, replies)
         except ValueError as error:
             raise InputError(f"{row.place}: {error}") from None
 
-    def _task(self, index: int, row: Row) -> Task:
+    def _task(self, index: int, row: Row, replies: Sequence[Message]) -> Task:
         values = {name: None if is_absent(value) else value for name, value in row.values.items()}
         columns = {folded(name): value for name, value in values.items()} | values
         given = self._take_images(columns)
@@ -62,7 +63,7 @@ class TaskMaker:
         messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
         slots: list[Any] = []
         if isinstance(prompt, list):
-            messages, slots = _checked(prompt)
+            messages, slots = checked_messages(prompt)
             prompt = [_without_pixels(message) for message in prompt]
         if self._template is not None:
             last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
@@ -80,10 +81,13 @@ class TaskMaker:
         if self._agent:
             read_rules(columns)  # for its errors
             columns |= {"tools": shown["tools"]} if "tools" in columns else {}
+        if replies:
+            further_messages, further_slots = checked_messages(list(replies))
+            messages, slots = messages + further_messages, slots + further_slots
         images = place_images(messages, _slots(messages, slots), given) if given or slots else []
         folder = Path(self._data.image_folder or row.folder or self._folder)
         columns.pop("prompt", None)
-        if self._data.as_messages and isinstance(prompt, str):
+        if self._data.as_messages and isinstance(prompt, str) and not replies:
             prompt = list(messages)
         return Task(index, row.place, prompt, tuple(messages), columns, load_images(images, folder))
 
@@ -139,7 +143,7 @@ def _slots(messages: list[dict[str, Any]], from_parts: list[Any]) -> list[Any]:
     return from_parts
 
 
-def _checked(prompt: list[Any]) -> tuple[list[dict[str, Any]], list[Any]]:
+def checked_messages(prompt: list[Any]) -> tuple[list[dict[str, Any]], list[Any]]:
     """The messages as text, with a marker for each image part, and what those parts held."""
     if not prompt:
         raise ValueError("the prompt is an empty list. Add a message, or remove the row.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.fields import Section
-from steadyrl.core.recipe import FROM_PYTHON, TOKENIZER_OBJECT, Recipe
+from steadyrl.core.recipe import FROM_PYTHON, REWARD_MODEL_OBJECT, TOKENIZER_OBJECT, Recipe
 from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.text import excerpt
@@ -91,8 +91,10 @@ def _settings(given: Mapping[str, Any], objects: dict[str, Any]) -> dict[str, An
         )
         for key in data.keys() & {"train", "eval"}:
             if data[key] is not None and not isinstance(data[key], str):
-                objects[f"{FROM_PYTHON}:{key}"] = _rows(data[key], key)
+                objects[f"{FROM_PYTHON}:{key}"] = _rows(data[key], f"data.{key}")
                 data[key] = f"{FROM_PYTHON}:{key}"
+    if not isinstance(settings.get("warm_start"), str | None):
+        settings["warm_start"] = _warm_start(settings["warm_start"], objects)
     if settings.get("rewards", ()) is None:
         del settings["rewards"]
     if "rewards" in settings:
@@ -160,16 +162,31 @@ def _env(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
     return env
 
 
+def _warm_start(given: Any, objects: dict[str, Any]) -> dict[str, Any]:
+    section = dict(given) if isinstance(given, Mapping) else {"data": given}
+    if isinstance(section.get("data"), str | None):
+        return section
+    objects[f"{FROM_PYTHON}:warm_start"] = _rows(section["data"], "warm_start.data")
+    return section | {"data": f"{FROM_PYTHON}:warm_start"}
+
+
 def _rows(rows: Any, key: str) -> Any:
     if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
-        raise InputError(f"data.{key} is a {type(rows).__name__}. Give a path, a list of dicts or a datasets.Dataset.")
+        raise InputError(f"{key} is a {type(rows).__name__}. Give a path, a list of dicts or a datasets.Dataset.")
     return rows
 
 
 def _reward(entry: Any, objects: dict[str, Any]) -> Any:
     entry = {"function": entry} if callable(entry) else entry
     function = entry.get("function") if isinstance(entry, Mapping) else None
-    if not callable(function):
+    if type(function).__name__.endswith("ForSequenceClassification"):
+        placeholder = f"{REWARD_MODEL_OBJECT}-{len(objects)}"
+        name = Path(getattr(function, "name_or_path", "")).name or "reward_model"
+        entry = {"name": name, **entry, "function": placeholder}
+        objects |= {placeholder: function, f"{placeholder}:tokenizer": entry.pop("tokenizer", None)}
+    elif type(function).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+        raise InputError(f"A reward is a {type(function).__name__}. Load it with AutoModelForSequenceClassification.")
+    if not (isinstance(entry, Mapping) and callable(entry.get("function"))):
         return entry
     return {"name": _name(function), **entry, "function": _stand_in(function, objects)}
 

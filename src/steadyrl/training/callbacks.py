@@ -64,6 +64,9 @@ class Callback:
     def on_start(self, folder: Path, steps_done: int) -> None:
         """Training is about to begin, or to resume after `steps_done` steps."""
 
+    def on_warm_start_step(self, step: int, metrics: Metrics) -> None:
+        """`metrics` is the step's line in warm_start.jsonl."""
+
     def on_before_collect(self, step: int, task: Task) -> None:
         """This task's group is about to be sampled. It comes for all groups of a round before any of them starts."""
 
@@ -77,7 +80,7 @@ class Callback:
         """The held-out tasks have been scored."""
 
     def on_checkpoint(self, step: int, path: Path) -> None:
-        """A checkpoint is whole on disk."""
+        """A checkpoint is whole on disk. One from the warm start has the step 0."""
 
     def on_finding(self, finding: Finding) -> None:
         """Something deserves attention, and the run goes on."""

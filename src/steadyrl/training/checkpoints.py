@@ -11,7 +11,7 @@ from steadyrl.backends.backend import Backend
 from steadyrl.core.errors import InputError, RunError, SteadyError, first_line
 from steadyrl.core.files import file_checksum, folder_written_atomically, remove_folder, to_json
 from steadyrl.core.findings import Finding
-from steadyrl.core.run_folder import DamagedFile, RunFolder, read_versioned
+from steadyrl.core.run_folder import DamagedFile, RunFolder, StepKind, read_versioned
 from steadyrl.learning.learner import Counters
 from steadyrl.model.export import ModelDifference, export
 from steadyrl.model.weights import save_weights
@@ -28,8 +28,9 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, backend: Backend) -> None:
+    def __init__(self, folder: RunFolder, backend: Backend, kind: StepKind = "step") -> None:
         self._folder, self._backend, self._recipe = folder, backend, backend.config.recipe
+        self._kind = kind
 
     def save(self, progress: Progress) -> None:
         state = {
@@ -41,7 +42,7 @@ class Checkpoints:
             "optimizer": self._recipe.optimizer.name,
         }
         backend, chat = self._backend, self._backend.config.chat
-        with _writing(self._folder.checkpoint(progress.steps_done)) as draft:
+        with _writing(self._folder.checkpoint(progress.steps_done, self._kind)) as draft:
             with backend.whole_policy(backend.policy.saves_only_trained) as policy:
                 save_weights(policy, draft, chat.stop_ids)
             chat.save(draft)
@@ -67,11 +68,11 @@ class Checkpoints:
             message = f"Rounding to model.export_dtype moves the logits of {final.name}/ by {comparison.error:.1%}."
             config.notify(Finding("export-rounded", "note", message, "The last checkpoint has the exact weights."))
 
-    def restore_last(self) -> Progress:
-        steps = self._folder.saved_steps()
+    def restore_last(self, with_optimizer: bool = True) -> Progress:
+        steps = self._folder.saved_steps(self._kind)
         if not steps:
             return Progress()
-        path = self._folder.checkpoint(steps[-1])
+        path = self._folder.checkpoint(steps[-1], self._kind)
         try:
             state = read_versioned(path / "state.json", FORMAT_VERSION, ("step", "cursor", "counters"))
             for name, checksum in state.get("checksums", {}).items():  # formats 1 and 2 have none
@@ -94,7 +95,8 @@ class Checkpoints:
             )
         try:
             self._backend.restore_weights(path)
-            self._backend.restore_optimizer(path)
+            if with_optimizer:
+                self._backend.restore_optimizer(path)
         except RunError:  # a lost rank
             raise
         except (Exception, CheckpointException) as error:
@@ -105,6 +107,11 @@ class Checkpoints:
             ) from None
         self._backend.updates.counters = Counters(**state["counters"])
         return Progress(state["step"], Cursor(state["cursor"]["drawn"], tuple(state["cursor"]["waiting"])))
+
+    def keep_only_last(self) -> None:
+        for step in self._folder.saved_steps(self._kind)[:-1]:
+            with self._folder.writing():
+                remove_folder(self._folder.checkpoint(step, self._kind))
 
     def prune(self, kept_steps: Collection[int]) -> None:
         """A checkpoint that a link names stays too."""

@@ -15,7 +15,8 @@ from rich.text import Text
 from steadyrl.core.agent import EnvSpec
 from steadyrl.core.episodes import Group
 from steadyrl.core.findings import Finding
-from steadyrl.core.plan import Plan
+from steadyrl.core.judge import JUDGE
+from steadyrl.core.plan import Plan, describe_teacher, describe_warm_start
 from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.results import Evaluation, RunResult
 from steadyrl.core.text import counted, excerpt, printable, without_secrets
@@ -62,6 +63,7 @@ class Display(Printer):
 
     def on_plan(self, recipe: Recipe, plan: Plan) -> None:
         self._steps, self._recipe = plan.steps, recipe
+        self._warm_steps = plan.warm_start.steps if plan.warm_start else 0
         self.say("Plan", "bold")
         for label, value in plan_lines(recipe, plan):
             self._plan_line(label, value)
@@ -109,6 +111,14 @@ class Display(Printer):
             self._task = self._bar.add_task("starting", total=self._steps, completed=steps_done)
             self._bar.start()
 
+    def on_warm_start_step(self, step: int, metrics: Metrics) -> None:
+        self.say(
+            f"warm start {step:>{len(str(self._warm_steps))}}/{self._warm_steps}  loss {number(metrics['loss'])}"
+            f"  tokens {metrics['tokens']}  grad norm {metrics['grad_norm']:.3g}  {metrics['step_seconds']:.1f} s"
+        )
+        if self._bar:
+            self._bar.update(self._task, description=f"warm start {step}/{self._warm_steps}")
+
     def on_step(self, step: int, metrics: Metrics) -> None:
         self._step_times.append(time.monotonic())
         seconds, gaps = metrics["step_seconds"] or 0.0, len(self._step_times) - 1
@@ -119,16 +129,20 @@ class Display(Printer):
         turns += f"  unparseable {metrics['unparseable_share']:.0%}" if metrics.get("unparseable_share") else ""
         if metrics.get("unparseable_share") and metrics["truncated_share"]:
             turns += f"  truncated {metrics['truncated_share']:.0%}"
+        scores = [f"reward {number(metrics['reward'])}"] if self._recipe.reward_weights else []
+        scores += [f"teacher KL {number(metrics['teacher_kl'])}"] if self._recipe.teacher else []
         self.say(
-            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {number(metrics['reward'])}{unscored}{turns}"
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  {'  '.join(scores)}{unscored}{turns}"
             f"  length {metrics['completion_length']:.1f}  grad norm {metrics['grad_norm']:.3g}  {seconds:.1f} s"
             + ("" if self._bar else f"  {left}")
         )
         if self._bar:
-            self._bar.update(self._task, completed=step, description=f"reward {number(metrics['reward'])}  {left}")
+            self._bar.update(self._task, completed=step, description=f"{scores[0]}  {left}")
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        self.say(f"held-out at step {evaluation.step}: {evaluation_line(evaluation)}", "bold")
+        is_warmed = evaluation.step == 0 and self._warm_steps
+        when = "after the warm start" if is_warmed else f"at step {evaluation.step}"
+        self.say(f"held-out {when}: {evaluation_line(evaluation)}", "bold")
 
     def on_checkpoint(self, step: int, path: Path) -> None:
         self.say(f"saved {path.parent.name}/{path.name}", "dim")
@@ -140,7 +154,8 @@ class Display(Printer):
             return
         if len(result.evaluations) > 1 and result.evaluations[0].step == 0:
             before, after = result.evaluations[0], result.evaluations[-1]
-            self.say(f"\nHeld-out reward: {number(before.reward)} before, {number(after.reward)} after", "bold")
+            of_rl = " RL" * bool(self._warm_steps)
+            self.say(f"\nHeld-out reward: {number(before.reward)} before{of_rl}, {number(after.reward)} after", "bold")
             for old, new in zip(before.examples, after.examples, strict=False):
                 if old.prompt == new.prompt:
                     self.say("\n" + textwrap.indent(new.prompt[-400:], "  "), "cyan")
@@ -162,7 +177,7 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
     algorithm, model = recipe.algorithm, recipe.model
     prompts = f"{plan.prompts_per_step}"
     rollouts = f"{plan.rollouts_per_step} ({counted(plan.prompts_per_step, 'prompt')} x {plan.group_size} in a group)"
-    if algorithm.dynamic_sampling:
+    if recipe.drops_groups:
         prompts += f", from a budget of {plan.max_prompts_per_step} under dynamic sampling"
         rollouts += f", from at most {plan.max_prompts_per_step * plan.group_size} sampled"
     if algorithm.baseline == "greedy":
@@ -175,22 +190,20 @@ def plan_lines(recipe: Recipe, plan: Plan) -> list[tuple[str, str]]:
     adapter = f", LoRA of rank {model.lora.rank}" if model.lora else f", with {model.adapter}" if model.adapter else ""
     epochs = f", over {plan.epochs_per_step} epochs of its rollouts" if plan.epochs_per_step > 1 else ""
     kl = f"KL {algorithm.kl_coef:g} ({algorithm.kl_estimator})" if algorithm.kl_coef else "no KL"
+    kl += " in the reward" * (algorithm.kl_in_reward and algorithm.kl_coef > 0)
+    kl += ", each reward normalised before the sum" * (algorithm.aggregation != "sum")
     credit = f", {algorithm.credit} credit with gamma {algorithm.gamma:g}" if algorithm.credit != "episode" else ""
     return [
         ("model", model.name + adapter),
         ("tasks", f"{plan.tasks:,} ({counted(plan.steps_per_epoch, 'step')} an epoch)"),
+        *([("warm start", describe_warm_start(recipe.warm_start, plan.warm_start))] if recipe.warm_start else []),
         ("steps", f"{plan.steps:,}"),
         ("prompts per step", prompts),
         ("rollouts per step", rollouts),
         ("updates per step", f"{plan.updates_per_step}{epochs}"),
         *([("environment", _env_label(recipe.env, plan))] if recipe.env else []),
-        (
-            "rewards",
-            ", ".join(
-                ["the environment's"] * bool(recipe.env and recipe.env.has_own_reward)
-                + [*map(_reward_label, recipe.rewards)]
-            ),
-        ),
+        ("rewards", _rewards_label(recipe)),
+        *([("teacher", describe_teacher(recipe.teacher))] if recipe.teacher else []),
         (
             "algorithm",
             f"{algorithm.preset}: {algorithm.baseline} baseline, {algorithm.averaging} averaging, {kl}{credit}",
@@ -228,8 +241,20 @@ def _env_label(env: EnvSpec, plan: Plan) -> str:
     )
 
 
+def _rewards_label(recipe: Recipe) -> str:
+    labels = ["the environment's"] * bool(recipe.env and recipe.env.has_own_reward)
+    labels += map(_reward_label, recipe.rewards)
+    return (", ".join(labels) or "none") + " (measured, and not trained on)" * bool(
+        labels and not recipe.learns_from_rewards
+    )
+
+
 def _reward_label(reward: RewardSpec) -> str:
     source = PurePath(reward.function).name
+    if reward.function == JUDGE:
+        source = f"{reward.args['model']} at {reward.args['url']}"
+    elif reward.is_model:
+        source = "a reward model"
     label = source if source.endswith(reward.name) else f"{reward.name} ({source})"
     return label if reward.weight == 1 else f"{reward.weight:g} x {label}"
 

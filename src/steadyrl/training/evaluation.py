@@ -11,7 +11,7 @@ from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, Example
 from steadyrl.inference.engine import Engine
-from steadyrl.rollout.dynamic_sampling import named_reward
+from steadyrl.learning.advantages import named_reward
 from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.training.records import mean, reward_means
@@ -46,7 +46,7 @@ def evaluate_policy(setup: Setup, engine: Engine, tasks: TaskSet, step: int | No
         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
         truncated += sum(episode.truncated for episode in group.episodes)
         outcomes.update(episode.outcome for episode in group.episodes)
-        unscored += samples - len(rewards)
+        unscored += samples - len(rewards) if recipe.reward_weights else 0
         if rewards:
             task_means.append(statistics.fmean(rewards))
         for name, value in reward_means(group.episodes).items():

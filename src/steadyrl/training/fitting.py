@@ -1,5 +1,7 @@
 """Checks the recipe and every task against the model, before its weights load."""
 
+import math
+
 from steadyrl.core.conflicts import conflicts
 from steadyrl.core.episodes import text_of
 from steadyrl.core.errors import InputError
@@ -7,15 +9,20 @@ from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.shape import overflows_float16
 from steadyrl.core.text import counted
+from steadyrl.inference.vllm.scoring import ScoringServer
+from steadyrl.model.chat import FIRST_TURN, Chat
 from steadyrl.model.chat_checks import RowChecker
 from steadyrl.model.info import ModelInfo
 from steadyrl.model.network import read_shape
 from steadyrl.model.quantization import require_bitsandbytes
+from steadyrl.rollout.demonstrations import DemonstrationPlayer
 from steadyrl.rollout.groups import as_first_shown
 from steadyrl.rollout.tools import RolloutTools
+from steadyrl.tasks.agents.episode_state import EpisodeState
 from steadyrl.tasks.agents.lookup import LIBRARIES
 from steadyrl.tasks.agents.rules import read_rules
 from steadyrl.tasks.dataset import TaskSet
+from steadyrl.tasks.demonstrations import Demonstration
 from steadyrl.tasks.placeholders import MARKER, listed, looks_like_an_image
 
 LIKELY_AN_EDGE_PIXELS = 4096  # as an area this is 64 x 64
@@ -78,6 +85,64 @@ def fitting_tasks(tasks: TaskSet, recipe: Recipe, tools: RolloutTools, new_token
     message = f"Dropped {counted(len(dropped), 'row')} of {len(tasks):,}. First: {first}"
     notify(Finding("rows-dropped", "warning", message))
     return TaskSet(task for task in tasks if task.index not in dropped)
+
+
+def fitting_demonstrations(
+    rows: TaskSet, recipe: Recipe, tools: RolloutTools, first_episode: EpisodeState | None, notify: Notify
+) -> TaskSet:
+    """Play every demonstration once. None is ever cut short."""
+    player, context, new_tokens = DemonstrationPlayer(tools), tools.chat.context_tokens, recipe.sampling.max_new_tokens
+    overlong: dict[int, str] = {}
+    long_replies = []
+    for row in rows:
+        turns = player.turns(Demonstration.of(row))
+        tokens = max(len(turn.prompt.ids) + len(turn.sampled_ids) for turn in turns)
+        if context is not None and tokens > context:
+            overlong[row.index] = f"{row.place}: it has {tokens} tokens, and the model's context holds {context}."
+            if recipe.data.overlong == "error":
+                raise InputError(f"{overlong[row.index]} Shorten it, or set data.overlong: drop.")
+        elif any(len(turn.sampled_ids) > new_tokens for turn in turns):
+            long_replies.append(row.place)
+    if len(overlong) == len(rows):
+        raise InputError(f"Every demonstration is too long. {overlong[rows[0].index]} Shorten them.")
+    if long_replies and recipe.run.steps != 0:
+        message = (
+            f"{counted(len(long_replies), 'demonstration')} of {len(rows):,}, such as {long_replies[0]}, teach a reply "
+            f"longer than sampling.max_new_tokens ({new_tokens}), which RL would cut short."
+        )
+        notify(Finding("long-demonstrations", "warning", message, "Raise it."))
+    if first_episode and first_episode.has_observed and isinstance(rows[0].prompt, str):
+        message = f"{rows[0].place}: the prompt lacks the observation that the environment starts an episode with."
+        fix = "Write `messages` as the model sees them, or export some with `steadyrl demonstrations`."
+        notify(Finding("demonstration-differs", "warning", message, fix))
+    if not overlong:
+        return rows
+    message = f"Dropped {counted(len(overlong), 'demonstration')} of {len(rows):,}. First: {overlong[min(overlong)]}"
+    notify(Finding("rows-dropped", "warning", message))
+    return TaskSet(row for row in rows if row.index not in overlong)
+
+
+def doubts_about_teacher(
+    teacher: ModelInfo | ScoringServer | None, tasks: TaskSet, recipe: Recipe, tools: RolloutTools
+) -> list[Finding]:
+    """Raises if it cannot read a task to the end of its answer."""
+    if teacher is None:
+        return []
+    findings, context, chat = [], teacher.context_tokens, tools.chat
+    if context is not None and context < (chat.context_tokens or math.inf):
+        place = first_overlong(tasks, None, recipe, tools, context - isinstance(teacher, ScoringServer))
+        if place:
+            raise InputError(f"{place}: with its answer, it is over the teacher's context of {context}. Shorten it.")
+        if recipe.env and (recipe.data.max_prompt_tokens or math.inf) + recipe.sampling.max_new_tokens > context:
+            message = f"The teacher's context holds {context} tokens, and an episode may outgrow that."
+            findings.append(Finding("teacher-context", "warning", message, "Set data.max_prompt_tokens."))
+    if isinstance(teacher, ModelInfo) and chat.templated and teacher.tokenizer.chat_template:
+        asked = [{"role": "system", "content": "Be brief."}, FIRST_TURN[0]]
+        data = recipe.data.model_copy(update={"chat_template": None})
+        if Chat(teacher, data).trial(asked) != chat.trial(asked):
+            message = "The teacher has another chat template. It reads prompts in the policy's, and may judge worse."
+            findings.append(Finding("teacher-template", "warning", message, "Give its own in data.chat_template."))
+    return findings
 
 
 def first_overlong(

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 
 def train(run: TrainingRun, backend: LocalBackend) -> RunResult:
     with run.guarded():
-        run.evaluate_and_save()
-        while not run.is_complete:
-            batch = run.next_batch()
-            update = backend.learn(batch.samples)
-            run.log_step(batch, update)
-            run.evaluate_and_save()
+        for phase in run.phases():  # any warm start, and then RL
+            phase.evaluate_and_save()
+            while not phase.is_complete:
+                batch = phase.next_batch()
+                update = backend.learn(batch.samples)
+                phase.log_step(batch, update)
+                phase.evaluate_and_save()
     return run.finish()
 
 

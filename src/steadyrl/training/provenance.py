@@ -17,7 +17,8 @@ import xxhash
 
 from steadyrl.core.fields import flatten
 from steadyrl.core.files import file_checksum
-from steadyrl.core.recipe import HARMLESS_KEYS, Recipe
+from steadyrl.core.recipe import HARMLESS_KEYS, Recipe, names_a_reward_model
+from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.row_template import template_source
 from steadyrl.tasks.user_code import split_reference
@@ -25,7 +26,7 @@ from steadyrl.training.setup import Setup
 
 _LIBRARIES = ("steadyrl", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "pillow", "trl")
 _HARMLESS = (*HARMLESS_KEYS["resources"], *HARMLESS_KEYS["none"])
-_HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "on_error", "isolate", "overlap")
+_HARMLESS_IN_A_REWARD = ("name", "timeout_seconds", "retries", "on_error", "isolate", "overlap")
 _ENV_KEYS_SINCE_FORMAT_3 = (
     *("agent", "mcp", "tool_format", "max_tool_rounds", "max_episode_tokens", "timeout_reward", "crash_reward"),
 )
@@ -53,8 +54,17 @@ def learning_settings(setup: Setup) -> dict[str, Any]:
     settings["data.train"] = f"{len(setup.tasks)} rows with content {setup.tasks.fingerprint}"
     for key in ("data.template", "data.chat_template"):
         settings[key] = settings[key] and template_source(settings[key])
-    for key in ("model.name", "model.adapter"):
-        if settings[key] and Path(settings[key]).is_dir():
+    if setup.demonstrations is not None:
+        settings["warm_start.data"] = (
+            f"{len(setup.demonstrations)} rows with content {setup.demonstrations.fingerprint}"
+        )
+    if recipe.teacher_model:
+        settings["teacher.name"] = recipe.teacher_model.name
+    if recipe.teacher and recipe.teacher.server:
+        settings["teacher.server"] = "a server"  # it may move, as vLLM's may
+        settings["teacher.name"] = setup.teacher_server and setup.teacher_server.name
+    for key in ("model.name", "model.adapter", "teacher.name", "teacher.adapter"):
+        if settings.get(key) and Path(settings[key]).is_dir():
             settings[key] = f"a folder with content {_weights_digest(Path(settings[key]))}"
     settings["model.revision"] = getattr(setup.info.config, "_commit_hash", None) or recipe.model.revision
     if recipe.optimizer.schedule != "constant" or recipe.optimizer.warmup_share:  # these depend on the run's length
@@ -83,6 +93,8 @@ def model_files(setup: Setup) -> dict[str, str]:
 
 
 def _by_content(reference: str) -> str:
+    if names_a_reward_model(reference) and Path(reference).is_dir():
+        return f"a folder with content {_weights_digest(Path(reference))}"
     holder, name = split_reference(reference)
     if not holder.endswith(".py"):
         return reference
@@ -149,7 +161,8 @@ def _digest(content: bytes) -> str:
 
 def _weights_digest(folder: Path) -> str:
     """From 64 places in each file of weights. It is all that runs of formats 1 and 2 know of their starting model."""
-    pieces = []
+    pieces, run = [], RunFolder(folder)
+    folder = run.final if run.holds_a_run and run.final.is_dir() else folder  # a teacher may be given so
     for path in sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")):
         with path.open("rb") as file:
             for part in range(64):

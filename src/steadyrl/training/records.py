@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from steadyrl.backends.backend import Backend
-from steadyrl.core.episodes import Ending, Episode, Group, Play
+from steadyrl.core.episodes import Conversation, Ending, Episode, Group, Play, Task
 from steadyrl.core.images import ImageRef
 from steadyrl.core.text import without_secrets
 from steadyrl.learning.advantages import Rollout
@@ -33,6 +33,13 @@ def step_metrics(step: int, batch: RolloutBatch, update: UpdateMetrics, backend:
     for name in ("loss_scale", "overflows", "rerouted_share"):  # only float16 and mixtures of experts have these
         if metrics[name] is None:
             del metrics[name]
+    recipe = backend.config.recipe
+    if recipe.algorithm.kl_in_reward:
+        metrics["kl"] = batch.credit.reference_kl
+    if recipe.teacher:
+        metrics["teacher_kl"] = batch.credit.teacher_kl
+        metrics["no_signal_share"] = 0.0 if recipe.teacher.coef else metrics["no_signal_share"]
+        metrics["rollouts_unscored"] = metrics["rollouts_unscored"] if recipe.reward_weights else 0
     if backend.config.vllm:
         return metrics | {"stale_steps": int(batch.was_ahead), "sync_seconds": backend.publish_seconds}
     del metrics["logprob_gap_mean"]
@@ -93,11 +100,21 @@ def episode_records(step: int, groups: Sequence[Group], rollouts: Sequence[Rollo
     learned = {id(rollout.episode): rollout for rollout in rollouts}
     for group in groups:
         for sample, episode in enumerate(group.episodes):
-            record = _episode_record(learned.get(id(episode)) or Rollout(episode, None))
+            record = _episode_record(learned.get(id(episode)) or Rollout(episode, None), group.task)
             yield {"step": step, "task": group.task.index, "sample": sample, **record}
 
 
-def _episode_record(rollout: Rollout) -> dict[str, Any]:
+def _conversations(episode: Episode, task: Task) -> list[dict[str, Any]]:
+    """Thinking in tags is a part of the reply's text. Thinking in a channel is only in its message."""
+    shown = episode.shown
+    if episode.play is None:
+        is_parsed = episode.message and episode.message["content"] == episode.text
+        reply = episode.message if episode.message and is_parsed else {"role": "assistant", "content": episode.text}
+        shown = (Conversation(task.messages, (reply,), task.images, task.tools),)
+    return [vars(one) | {"images": list(map(image_name, one.images))} for one in shown]
+
+
+def _episode_record(rollout: Rollout, task: Task) -> dict[str, Any]:
     episode = rollout.episode
     record: dict[str, Any] = {
         "prompt": episode.turns[0].prompt.text if episode.turns else None,
@@ -107,6 +124,7 @@ def _episode_record(rollout: Rollout) -> dict[str, Any]:
         "rewards": dict(episode.rewards),
         "notes": dict(episode.notes),
         "advantage": rollout.advantage,
+        "conversations": _conversations(episode, task),
     }
     turns: list[dict[str, Any]] = [
         {
@@ -118,6 +136,9 @@ def _episode_record(rollout: Rollout) -> dict[str, Any]:
         }
         for turn in episode.turns
     ]
+    terms = iter(rollout.token_terms or ())
+    for turn in turns if rollout.token_terms else ():
+        turn["teacher_advantages"] = [round(next(terms), 6) for _ in turn["sampled_ids"]]
     if episode.play is None:
         return record | {"turns": turns}
     for turn, advantage in zip(turns, rollout.turn_advantages or (), strict=False):

@@ -37,7 +37,9 @@ def describe_resume(
         f"{name}: its content has changed" for name in names if files.get(name) != planned["model_files"].get(name)
     ]
     listed = "".join(f"\n  {change}" for change in changed)
-    if changed and (step or logged_steps) and not allow_changes:
+    if step and before["learning_settings"].get("warm_start.data") is None and planned["plan"]["warm_start"]:
+        raise InputError(f"{folder.path} is past the point where a warm start runs. Remove it, or start a new run.")
+    if changed and (step or logged_steps or folder.saved_steps("warm-start")) and not allow_changes:
         raise InputError(f"These changes would alter what the run learns:{listed}\nUndo them, or add --allow-changes.")
     if changed:
         notify(Finding("changed-on-resume", "warning", f"Resuming with changes that alter learning:{listed}"))
@@ -50,7 +52,7 @@ def describe_resume(
 def _refuse_a_loss(folder: RunFolder, saved_step: int, steps: int) -> None:
     if saved_step > steps:
         raise InputError(f"{folder.path} is at step {saved_step}, past run.steps ({steps}). Raise run.steps.")
-    if not saved_step and folder.final.exists():
+    if not (saved_step or folder.saved_steps("warm-start")) and folder.final.exists():
         raise InputError(
             f"{folder.path} is finished, and its checkpoints are gone. Start a new run with model.name={folder.final}."
         )

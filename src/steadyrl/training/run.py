@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
+from steadyrl.audit.logs.detectors.advice import advice
 from steadyrl.audit.logs.run import Symptom
 from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Group
-from steadyrl.core.errors import DivergedError, Interrupted, RunError, SteadyError
+from steadyrl.core.errors import DivergedError, InputError, Interrupted, RunError, SteadyError
 from steadyrl.core.files import remove_folder
 from steadyrl.core.findings import Finding
 from steadyrl.core.results import Evaluation, RunResult
@@ -30,6 +31,19 @@ from steadyrl.training.provenance import evaluation_basis
 from steadyrl.training.records import episode_records, logged_images, step_metrics
 from steadyrl.training.setup import Setup
 from steadyrl.training.sources import RolloutBatch, RolloutSource
+from steadyrl.training.warm_start import WarmStartPhase
+
+Batch = TypeVar("Batch")
+
+
+class Phase(Protocol[Batch]):
+    """A stretch of steps with one source of samples. A batch has them as `samples`."""
+
+    @property
+    def is_complete(self) -> bool: ...
+    def next_batch(self) -> Batch: ...
+    def log_step(self, batch: Batch, update: UpdateMetrics) -> None: ...
+    def evaluate_and_save(self) -> None: ...
 
 
 class TrainingRun(Callback):
@@ -44,9 +58,14 @@ class TrainingRun(Callback):
         backend.check_folder(folder.path)
         if setup.vllm:
             setup.vllm.log_path = folder.path / "vllm.log"
+        self._stop = StopRequest()
+        self._warm_start: WarmStartPhase | None = None  # until it is over
+        if setup.plan.warm_start and not folder.saved_steps():
+            self._warm_start = WarmStartPhase(setup, backend, folder, callbacks, self._stop)
+        elif setup.plan.warm_start and setup.recipe.algorithm.kl_coef:
+            self._restore_reference()
         self.progress = progress = self._checkpoints.restore_last()
         self._rewind_and_describe(description)
-        self._stop = StopRequest()
         # After a resume with other held-out tasks or settings, the earlier scores are no longer comparable.
         self._basis = evaluation_basis(setup)
         records = (record for record in folder.read("evaluations") if record.pop("basis") == self._basis)
@@ -59,10 +78,21 @@ class TrainingRun(Callback):
         self._started = self._sampling_seconds = 0.0
         callbacks.add(self)
 
+    def _restore_reference(self) -> None:
+        if not self._folder.saved_steps("warm-start"):
+            raise InputError(
+                f"{self._folder.checkpoints} has lost the warm start's checkpoint, which is the KL reference. "
+                "Restore it, or start a new run from the last checkpoint's weights."
+            )
+        Checkpoints(self._folder, self._backend, "warm-start").restore_last(with_optimizer=False)
+        self._backend.start_phase(self._setup.recipe, self._setup.plan)
+
     def _rewind_and_describe(self, description: dict[str, Any]) -> None:
         folder, step, policy = self._folder, self.progress.steps_done, self._backend.policy
         with folder.writing():
             folder.rewind(step or None)
+            if self._warm_start:
+                folder.cut_log("warm_start", self._warm_start.saved_step)
             if step < self._setup.plan.steps and folder.final.exists():  # the run goes on, so this is final no more
                 aside = folder.path / f"final-step-{step:06d}"
                 remove_folder(aside)
@@ -71,6 +101,15 @@ class TrainingRun(Callback):
         recipe["run"]["output"] = str(folder.path)
         loaded = {"device": str(policy.network.device), "shares_prefix": policy.shares_prefix}
         folder.describe(description | loaded, dump_yaml(recipe))
+
+    def phases(self) -> Iterator[Phase[Any]]:
+        if self._warm_start:
+            yield self._warm_start
+            if not self._warm_start.has_all_steps:  # it was asked to stop
+                return
+            self._backend.start_phase(self._setup.recipe, self._setup.plan)
+            self._warm_start, self._logged_counters = None, self._backend.updates.counters
+        yield self
 
     @property
     def is_complete(self) -> bool:
@@ -115,7 +154,7 @@ class TrainingRun(Callback):
         self.progress = Progress(step, batch.cursor)
         metrics = step_metrics(step, batch, update, self._backend)
         metrics |= {"sampling_seconds": self._sampling_seconds, "step_seconds": time.perf_counter() - self._started}
-        self._log_episodes("step", batch.sampled, batch.rollouts)
+        self._log_episodes("step", batch.sampled, batch.credit.rollouts)
         self._folder.append("metrics", metrics)
         self._logged_counters = self._backend.updates.counters
         self._monitor.add_metrics(metrics)
@@ -126,9 +165,7 @@ class TrainingRun(Callback):
     def evaluate_and_save(self) -> None:
         """Does whatever is due at this step and not yet done, so that a resumed run can pick up here."""
         step, save_every = self.progress.steps_done, self._setup.recipe.run.save_every
-        if self._folder.stop_file.exists():
-            self._callbacks.stop_requested = True
-            self._folder.stop_file.unlink()
+        self._callbacks.stop_requested |= self._folder.take_stop_file()
         self._evaluate_if_due(step)
         symptoms = self._monitor.new_symptoms(step)
         is_scheduled = save_every > 0 and step % save_every == 0
@@ -144,13 +181,15 @@ class TrainingRun(Callback):
             raise RunError("The environment failed in every episode, so nothing was learned. Mend it.")
         with self._stop.listening():
             self._checkpoints.save_final()
-        if step < self._setup.plan.steps:
-            message = f"The run stops after step {step} of {self._setup.plan.steps}, as asked. --resume continues it."
-            notify(Finding("stopped-early", "note", message))
+        if self._warm_start or step < self._setup.plan.steps:
+            when = "in the warm start" if self._warm_start else f"after step {step} of {self._setup.plan.steps}"
+            notify(Finding("stopped-early", "note", f"The run stops {when}, as asked. --resume continues it."))
         was_told = any(symptom.rule == "zero-gradient" for symptom in self._monitor.examination.symptoms)
         if not was_told and {bool(metrics["grad_norm"]) for metrics in folder.read("metrics")} == {False}:
             message = "No step had a gradient, so the model learned nothing."
             fix = "A group's rewards must differ. Read the episodes, and check the reward and sampling.max_new_tokens."
+            if all(line["groups_all_wrong"] == line["prompts"] for line in folder.read("metrics")):
+                fix += f" {advice('all-wrong', 'steadyrl')}"
             notify(Finding("no-signal", "warning", message, fix))
         last_metrics = next(iter(deque(folder.read("metrics"), maxlen=1)), {})
         return RunResult(folder.path, folder.final, step, last_metrics, tuple(self._evaluations))
@@ -225,13 +264,17 @@ class TrainingRun(Callback):
 
     def _rescue(self) -> str:
         """Save the last whole step if that is still possible, and say how to go on."""
-        problem = ""
-        if self._backend.updates.counters == self._logged_counters and self._backend.can_save:
-            try:
+        problem, warm_start = "", self._warm_start
+        try:
+            if warm_start and self._backend.can_save:
+                warm_start.save()
+            elif self._backend.updates.counters == self._logged_counters and self._backend.can_save:
                 self._save()
-            except RunError as error:
-                problem = f"{error}\n"
+        except RunError as error:
+            problem = f"{error}\n"
         saved = f"Step {self._saved_step} is saved" if self._saved_step else "No step is saved yet"
+        if not self._saved_step and self._folder.saved_steps("warm-start"):
+            saved = f"Step {self._folder.saved_steps('warm-start')[-1]} of the warm start is saved"
         command = f"steadyrl train {shlex.quote(str(self._folder.path))} --resume{self.resume_flags}"
         return f"{problem}{saved}. Continue with: {command}"
 

@@ -11,12 +11,15 @@ from steadyrl.backends.config import BackendConfig
 from steadyrl.core.concurrency import Background
 from steadyrl.core.episodes import Prompt, Task, text_of
 from steadyrl.core.errors import InputError
+from steadyrl.core.findings import Notify
 from steadyrl.core.plan import Plan, make_plan
-from steadyrl.core.recipe import Constraint, Recipe
+from steadyrl.core.recipe import Constraint, Recipe, RewardSpec
 from steadyrl.core.seeds import start_seed, training_stream
 from steadyrl.tasks.agents.episode_state import EpisodeState
 from steadyrl.tasks.agents.pool import EnvPool
 from steadyrl.tasks.dataset import TaskSet, load_tasks, with_task_ids
+from steadyrl.tasks.demonstrations import load_demonstrations
+from steadyrl.tasks.rewards.runners import Runner
 from steadyrl.tasks.rewards.scorer import Scorer
 from steadyrl.training.callbacks import Callbacks, ModelPlan
 
@@ -30,6 +33,7 @@ TRIAL_RESETS = 3
 class Setup(BackendConfig):
     tasks: TaskSet
     eval_tasks: TaskSet | None
+    demonstrations: TaskSet | None
     tools: "RolloutTools"
     first_episode: EpisodeState | None  # it has been reset, and not played
     announce_group: Callable[[int, Task], None]  # takes the step
@@ -43,10 +47,11 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
     eval_tasks = load_tasks(data.eval, data, objects, agent=env is not None) if data.eval else None
     if trains and eval_tasks is None and recipe.eval.every:
         raise InputError(f"eval.every is {recipe.eval.every}, but there are no held-out tasks. Set data.eval.")
-    plan = make_plan(recipe, len(tasks), trains)
+    demonstrations = load_demonstrations(recipe.warm_start.data, data, objects) if recipe.warm_start else None
+    plan = make_plan(recipe, len(tasks), trains, len(demonstrations or ()))
 
     with ExitStack() as running:
-        scorer = running.enter_context(closing(Scorer(recipe, objects, notify)))
+        scorer = running.enter_context(closing(Scorer(recipe, objects, notify, _load_reward_model)))
         scorer.admit(tasks, data.train)
         if eval_tasks is not None:
             scorer.admit(eval_tasks, str(data.eval))
@@ -58,10 +63,12 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         from steadyrl.inference.grammar import Grammar
         from steadyrl.inference.vllm.engine import VllmEngine
         from steadyrl.inference.vllm.needs import ServerNeeds
+        from steadyrl.inference.vllm.scoring import ScoringServer
         from steadyrl.model.chat import Chat
         from steadyrl.model.chat_checks import doubts_about_template
         from steadyrl.model.info import read_model_info
         from steadyrl.model.precision import choose_device, choose_dtype, doubts_about_device, dtype_name
+        from steadyrl.model.teacher_info import read_teacher_info
         from steadyrl.rollout.endpoint.server import EndpointServer
         from steadyrl.rollout.env_monitor import EnvMonitor
         from steadyrl.rollout.episode import render_view
@@ -70,13 +77,18 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
             doubts_about_images,
             doubts_about_model,
             doubts_about_rows,
+            doubts_about_teacher,
             first_overlong,
+            fitting_demonstrations,
             fitting_tasks,
         )
 
         device = choose_device(recipe.model)
-        shows_images = tasks.has_images or (eval_tasks and eval_tasks.has_images) or (episode and episode.view().images)
-        info = read_model_info(recipe.model, bool(shows_images), objects)
+        has_images = any(rows and rows.has_images for rows in (tasks, eval_tasks, demonstrations))
+        shows_images = has_images or bool(episode and episode.view().images)
+        info = read_model_info(recipe.model, shows_images, objects)
+        may_show_images = shows_images or bool(env and info.images)
+        teacher_info = read_teacher_info(recipe, info, may_show_images) if recipe.teacher_model else None
         dtype = dtype_name(choose_dtype(recipe, device, info.config))
         model_doubts = doubts_about_model(recipe, info, dtype, trains)
         chat = Chat(info, data, recipe.sampling.stop_tokens)
@@ -94,14 +106,21 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         tasks = fitting_tasks(tasks, recipe, tools, sampling.max_new_tokens, notify)
         if eval_tasks is not None:
             eval_tasks = fitting_tasks(eval_tasks, recipe, tools, recipe.eval_sampling.max_new_tokens, notify)
+        if demonstrations is not None:
+            demonstrations = fitting_demonstrations(demonstrations, recipe, tools, episode, notify)
         if trains and data.overlong == "drop":
-            plan = make_plan(recipe, len(tasks))
+            plan = make_plan(recipe, len(tasks), trains, len(demonstrations or ()))
             _announce(recipe, plan, callbacks)
 
         has_user_turns = bool(pool and pool.style.transcript and not (pool.spec.agent or pool.spec.is_native))
         doubts += doubts_about_template(chat, recipe, keeps_transcripts=has_user_turns)
         doubts += doubts_about_rows(tasks, recipe)
-        doubts += doubts_about_images(tasks, recipe, bool(shows_images)) if info.images else ()
+        doubts += doubts_about_images(tasks, recipe, shows_images) if info.images else ()
+        teacher_server = None
+        if recipe.teacher and recipe.teacher.server:
+            teacher_server = running.enter_context(closing(ScoringServer(recipe.teacher, info, chat)))
+            teacher_server.admit()
+        doubts += doubts_about_teacher(teacher_info or teacher_server, tasks, recipe, tools)
         for finding in doubts:
             notify(finding)
         constraint = _constraint(recipe, pool)
@@ -118,8 +137,15 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         needs = ServerNeeds(recipe, info, dtype, partial(first_overlong, tasks, eval_tasks, recipe, tools))
         vllm = running.enter_context(closing(VllmEngine(needs, device, chat, notify))) if recipe.vllm else None
         yield Setup(
-            recipe, plan, info, chat, grammar, vllm, notify, tasks, eval_tasks, tools, episode, callbacks.announce_group
+            *(recipe, plan, info, chat, grammar, vllm, notify, teacher_info, teacher_server),
+            *(tasks, eval_tasks, demonstrations, tools, episode, callbacks.announce_group),
         )
+
+
+def _load_reward_model(spec: RewardSpec, recipe: Recipe, objects: Mapping[str, Any], notify: Notify) -> Runner:
+    from steadyrl.model.reward_model import RewardModel
+
+    return RewardModel(spec, recipe, objects, notify)
 
 
 def _announce(recipe: Recipe, plan: Plan, callbacks: Callbacks) -> None:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Group
+from steadyrl.core.errors import RunError, did_you_mean
+from steadyrl.core.recipe import Recipe
 from steadyrl.core.seeds import training_stream
-from steadyrl.learning.advantages import Rollout, estimate_advantages
 from steadyrl.learning.samples import SampleBatch
 from steadyrl.rollout.dynamic_sampling import GroupVerdict, explain_shortfall, judge_group
 from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.tasks.order import Cursor, TaskOrder
+from steadyrl.training.credit import Credit, assign_credit
 from steadyrl.training.setup import Setup
 
 
@@ -19,7 +21,7 @@ class RolloutBatch:
     sampled: tuple[Group, ...]
     verdicts: tuple[GroupVerdict, ...]  # one for each sampled group
     kept_groups: int
-    rollouts: Sequence[Rollout]  # of the kept groups
+    credit: Credit  # of the kept groups
     samples: SampleBatch
     rounds: int
     recomputed_tokens: int | None
@@ -56,7 +58,7 @@ class RolloutSource:
             for group in running.result():
                 sampled.append(group)
                 verdicts.append(judge_group(group, recipe))
-                if verdicts[-1] == "mixed" or not recipe.algorithm.dynamic_sampling:
+                if verdicts[-1] == "mixed" or not recipe.drops_groups:
                     kept.append(group)
             rounds += 1
             recomputed_tokens += engine.recomputed_tokens or 0
@@ -67,10 +69,13 @@ class RolloutSource:
             self._ahead = self._start(self._order.take(cursor, plan.prompts_per_step)[0], steps_done + 1)
         if self._setup.vllm:
             self._setup.vllm.sleep()
-        rollouts, samples = make_batch(self._setup, kept, sampled)
+        _refuse_unknown_components(sampled, recipe)
+        credit = assign_credit(kept, self._backend)
+        witness = next((turn for group in sampled for episode in group.episodes for turn in episode.turns), None)
+        samples = SampleBatch([rollout.samples(number) for number, rollout in enumerate(credit.rollouts)], witness)
         recomputed = None if engine.recomputed_tokens is None else recomputed_tokens
         return RolloutBatch(
-            tuple(sampled), tuple(verdicts), len(kept), rollouts, samples, rounds, recomputed, cursor, ahead is not None
+            tuple(sampled), tuple(verdicts), len(kept), credit, samples, rounds, recomputed, cursor, ahead is not None
         )
 
     def close(self) -> None:
@@ -92,9 +97,10 @@ class RolloutSource:
         return RolloutRound(setup.tools, setup.plan, self._backend.engine, request)
 
 
-def make_batch(setup: Setup, kept: Sequence[Group], sampled: Sequence[Group]) -> tuple[list[Rollout], SampleBatch]:
-    recipe, buffer_tokens = setup.recipe, setup.plan.overlong_buffer_tokens
-    env_weight = recipe.env.weight if recipe.env else 1.0
-    rollouts = estimate_advantages(kept, recipe.algorithm, recipe.sampling.max_new_tokens, buffer_tokens, env_weight)
-    witness = next((turn for group in sampled for episode in group.episodes for turn in episode.turns), None)
-    return rollouts, SampleBatch([rollout.samples(number) for number, rollout in enumerate(rollouts)], witness)
+def _refuse_unknown_components(groups: Sequence[Group], recipe: Recipe) -> None:
+    """The parts of a reward are known only once it has been called."""
+    episodes = (episode for group in groups for episode in group.episodes)
+    known = {name for episode in episodes for name, value in episode.rewards.items() if value is not None}
+    for name in recipe.algorithm.components.keys() - known:
+        if name.partition("/")[0] in known:
+            raise RunError(f"algorithm.components has {name}, which that reward lacks. {did_you_mean(name, known)}")

@@ -110,10 +110,12 @@ def _refuse_without_sizes(worked: Worked, assumed: bool) -> None:
 def _finished(draft: Draft) -> dict[str, Any]:
     """With a stand-in for what is missing, and without what is at our defaults."""
     for key, stand_in in _STAND_INS.items():
-        if key not in draft.recipe:
+        if key not in draft.recipe and not (key == "rewards" and "teacher.name" in draft.recipe):
             draft.put({key: stand_in})
             draft.to_do.append(f"Set {key}: the config does not say it in a way that can be carried over.")
     defaults = flatten(Recipe.model_validate({"model": "-", "data": "-", "rewards": "-"}).model_dump(mode="json"))
+    if draft.recipe.values().get("algorithm", {}).get("kl_in_reward"):
+        defaults["algorithm.kl_estimator"] = "k1"
     for key, setting in list(draft.recipe.leaves()):
         if key in defaults and setting.value == defaults[key] and not key.startswith(("algorithm.clip_", "batch.")):
             draft.recipe.remove(key)

@@ -88,9 +88,9 @@ def _algorithm(draft: Draft, reward_name: str) -> None:
     if disabled:
         draft.used |= set(kl_keys)
     elif in_loss:
-        verl_family.kl_loss(draft, *kl_keys)
+        verl_family.kl_term(draft, *kl_keys)
     elif draft.sheet.real(kl_keys[0]).value:
-        draft.leave(kl_keys[0], "it takes the KL from the reward, and steadyrl has a KL only in the loss")
+        verl_family.kl_in_reward(draft, *kl_keys, "algorithm.kl_type")
 
     bounds = "algorithm.filter_low", "algorithm.filter_high"
     if not draft.flag("algorithm.online_filtering"):

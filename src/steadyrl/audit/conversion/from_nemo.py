@@ -46,6 +46,11 @@ def _model_and_data(draft: Draft) -> None:
     if draft.sheet.value("data.default.env_name") == "math":
         draft.put({"rewards": [draft.take("data.default.env_name")]})
         draft.to_do.append("The math reward uses math-verify, as NeMo-RL's math environment does by default.")
+    if draft.sheet.value("data.default.env_name") == "reward_model" and draft.sheet.value(
+        "env.reward_model.model_name"
+    ):
+        draft.take("data.default.env_name")
+        draft.put({"rewards": [draft.path("env.reward_model.model_name")]})
 
 
 def _algorithm(draft: Draft) -> None:
@@ -53,7 +58,8 @@ def _algorithm(draft: Draft) -> None:
         outer, inner = draft.flag(f"grpo.{name}"), f"grpo.adv_estimator.{name}"
         return draft.flag(inner) if draft.sheet.is_written(inner) else outer
 
-    draft.choose("grpo.adv_estimator.name", {"grpo": {}})
+    estimator = draft.sheet.value("grpo.adv_estimator.name")
+    draft.choose("grpo.adv_estimator.name", {"grpo": {}, "gdpo": {}, "opd": {}})
     leave_one_out, scaled = flag("use_leave_one_out_baseline"), flag("normalize_rewards")
     draft.put(
         {
@@ -61,6 +67,10 @@ def _algorithm(draft: Draft) -> None:
             "algorithm.scaling": "group" if scaled else "none",
         }
     )
+    if estimator == "gdpo":
+        draft.put({"algorithm.aggregation": "normalize-then-sum", "algorithm.scaling": "batch"})
+        draft.to_do.append("GDPO normalises each of the recipe's rewards apart. List every part of the reward there.")
+    _teacher(draft, estimator == "opd")
     if leave_one_out and scaled:
         draft.to_do.append(
             "NeMo-RL leaves a rollout out of its standard deviation too, and steadyrl only out of its baseline."
@@ -79,19 +89,35 @@ def _algorithm(draft: Draft) -> None:
     draft.clip_range()
     if clipping == "hard":
         draft.copy({"loss_fn.ratio_clip_c": "algorithm.dual_clip"}, draft.number)
-    if draft.flag("loss_fn.use_kl_in_reward"):
-        draft.leave("loss_fn.use_kl_in_reward", "steadyrl has a KL only in the loss")
+    in_reward = draft.flag("loss_fn.use_kl_in_reward")
+    if in_reward and estimator != "reinforce_plus_plus":  # it is then taken out of the loss, and nothing applies it
+        draft.leave("loss_fn.use_kl_in_reward", "only the reinforce_plus_plus estimator applies it")
     else:
         draft.copy({"loss_fn.reference_policy_kl_penalty": "algorithm.kl_coef"}, draft.number)
         draft.choose(
             "loss_fn.reference_policy_kl_type", {k: {"algorithm.kl_estimator": v} for k, v in KL_ESTIMATORS.items()}
         )
+        draft.put({"algorithm.kl_in_reward": in_reward})
+    if in_reward and estimator == "reinforce_plus_plus":
+        draft.to_do.append("There a token pays its own KL, and in the recipe that of its whole rollout.")
     draft.put({"algorithm.dynamic_sampling": draft.flag("grpo.use_dynamic_sampling")})
     draft.put({"algorithm.mask_truncated": draft.flag("grpo.overlong_filtering")})
     if draft.flag("grpo.reward_shaping.enabled"):
         names = {"overlong_buffer_penalty": "overlong_penalty", "overlong_buffer_length": "overlong_buffer_tokens"}
         if draft.sheet.real("grpo.reward_shaping.overlong_buffer_penalty").value:
             draft.copy({f"grpo.reward_shaping.{k}": f"algorithm.{v}" for k, v in names.items()}, draft.number)
+
+
+def _teacher(draft: Draft, is_used: bool) -> None:
+    key = "on_policy_distillation.teacher_model_by_agent_name"
+    teachers = {one.value for name, one in draft.sheet.config.settings.leaves() if name.startswith(key)}
+    if not is_used:
+        return
+    if len(teachers) == 1 and isinstance(name := teachers.pop(), str):
+        draft.used |= {key, "on_policy_distillation.enabled"}
+        draft.put({"teacher.name": draft.located(name), "teacher.use_rewards": False})
+    else:
+        draft.leave("grpo.adv_estimator.name", "a recipe has one teacher; name it in teacher.name")
 
 
 def _optimizer(draft: Draft) -> None:

@@ -5,6 +5,7 @@ import math
 from steadyrl.audit.conversion.draft import Draft
 from steadyrl.audit.frameworks.trl import GROUP, loss_type
 from steadyrl.core.algorithm import TRL_LOSS_TYPES
+from steadyrl.core.recipe import names_a_reward_model
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 _SCALINGS = {True: "group", False: "none", "group": "group", "batch": "batch", "none": "none"}
@@ -70,9 +71,14 @@ def _model_and_data(draft: Draft) -> None:
 def _rewards(draft: Draft) -> None:
     given, weights = draft.sheet.value("reward_funcs"), draft.take("reward_weights")
     functions = given if isinstance(given, list) else [given] * (given is not None)
+    if draft.take("reward_model_name_or_path"):  # TRL's script puts it first
+        functions = [draft.sheet.value("reward_model_name_or_path"), *functions]
     weights = weights if isinstance(weights, list) and len(weights) == len(functions) else [1.0] * len(functions)
     rewards = []
     for function, weight in zip(functions, weights, strict=True):
+        if isinstance(function, str) and names_a_reward_model(function):
+            rewards.append({"function": draft.located(function), "weight": weight})
+            continue
         if isinstance(function, str) and ":" not in function and "." in function:
             function = ":".join(function.rsplit(".", 1))
         if isinstance(function, str) and ":" in function:
@@ -99,6 +105,8 @@ def _algorithm(draft: Draft) -> None:
     if clipping == "soft":
         draft.copy({f"sapo_temperature_{side[:3]}": f"algorithm.soft_tau_{side}" for side in ("positive", "negative")})
     draft.choose("scale_rewards", {name: {"algorithm.scaling": ours} for name, ours in _SCALINGS.items()})
+    gdpo = {"algorithm.aggregation": "normalize-then-sum", "algorithm.scaling": "batch"}
+    draft.choose("multi_objective_aggregation", {"sum_then_normalize": {}, "normalize_then_sum": gdpo})
     draft.copy(
         {"importance_sampling_level": "algorithm.ratio", "mask_truncated_completions": "algorithm.mask_truncated"}
     )

@@ -12,6 +12,10 @@ _AVERAGING = {
     "seq-mean-token-sum": "sum",
     "seq-mean-token-sum-norm": "constant",
 }
+_REWARD_MODELS = {
+    "reward.reward_model.enable": "reward.reward_model.model_path",
+    "reward_model.enable": "reward_model.model.path",
+}
 _LOSSES = {
     "vanilla": {},
     "gspo": {"algorithm.ratio": "sequence"},
@@ -35,6 +39,7 @@ def fill(draft: Draft) -> None:
     draft.choose("data.truncation", {"error": {}})
     _reward(draft)
     _algorithm(draft)
+    _teacher(draft)
     draft.sizes(GROUP, ACTOR + "ppo_epochs")
     verl_family.sampling(draft, ROLLOUT)
     draft.copy({OPTIM + "lr": "optimizer.lr", OPTIM + "weight_decay": "optimizer.weight_decay"}, draft.number)
@@ -59,14 +64,21 @@ def _reward(draft: Draft) -> None:
                 draft.take(prefix + "reward_kwargs"),
             )
             draft.put({"rewards": [{"function": function, "args": args} if args else function]})
+    for enabled, path in _REWARD_MODELS.items():
+        if draft.sheet.flag(enabled) and "rewards" not in draft.recipe:  # a custom function would call it itself
+            draft.take(enabled)
+            draft.put({"rewards": [draft.path(path)] if draft.sheet.value(path) else None})
     if "rewards" not in draft.recipe:
         draft.put({"rewards": ["verl.utils.reward_score:default_compute_score"]})
         draft.to_do.append("The reward is verl's own, chosen by each row's data_source, so verl must be installed.")
 
 
 def _algorithm(draft: Draft) -> None:
-    draft.choose(ESTIMATOR, verl_family.ESTIMATORS)
-    if not draft.flag("algorithm.norm_adv_by_std_in_grpo"):
+    if draft.sheet.value(ESTIMATOR) == "gdpo":
+        _gdpo(draft)
+    else:
+        draft.choose(ESTIMATOR, verl_family.ESTIMATORS)
+    if draft.sheet.value(ESTIMATOR) != "gdpo" and not draft.flag("algorithm.norm_adv_by_std_in_grpo"):
         draft.put({"algorithm.scaling": "none"})
     draft.choose(LOSS, _LOSSES)
     draft.choose(AVERAGING, {name: {"algorithm.averaging": ours} for name, ours in _AVERAGING.items()})
@@ -84,12 +96,46 @@ def _algorithm(draft: Draft) -> None:
     draft.copy({ACTOR + "entropy_coeff": "algorithm.entropy_coef"}, draft.number)
 
     kl_keys = ACTOR + "kl_loss_coef", ACTOR + "kl_loss_type"
-    if draft.flag(ACTOR + "use_kl_loss"):
-        verl_family.kl_loss(draft, *kl_keys)
+    in_loss, in_reward = draft.flag(ACTOR + "use_kl_loss"), draft.flag("algorithm.use_kl_in_reward")
+    if in_loss:
+        verl_family.kl_term(draft, *kl_keys)
     else:
         draft.used |= set(kl_keys)
-    if draft.flag("algorithm.use_kl_in_reward"):
-        draft.leave("algorithm.use_kl_in_reward", "steadyrl has a KL only in the loss")
+    if in_reward and (in_loss or draft.sheet.value(ESTIMATOR) == "gdpo"):
+        draft.leave("algorithm.use_kl_in_reward", "steadyrl has it neither beside a KL in the loss, nor with gdpo")
+    elif in_reward:
+        verl_family.kl_in_reward(draft, "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty", "algorithm.kl_ctrl.type")
     else:
         draft.used |= {"algorithm.kl_ctrl", "algorithm.kl_penalty"}
     draft.put({"algorithm.dynamic_sampling": draft.flag(FILTERS)})
+
+
+def _gdpo(draft: Draft) -> None:
+    """verl's rewards are keys of the dict that one function returns."""
+    draft.take(ESTIMATOR)
+    draft.put({"algorithm.aggregation": "normalize-then-sum", "algorithm.scaling": "batch"})
+    draft.to_do.append("verl's GDPO standardises the sum over tokens, and the recipe over rollouts, as TRL does.")
+    keys, weights = draft.take("algorithm.gdpo_reward_keys"), draft.take("algorithm.gdpo_reward_weights")
+    (reward,) = draft.recipe.values()["rewards"]
+    function = str(reward["function"] if isinstance(reward, dict) else reward).rpartition(":")[2]
+    if isinstance(keys, list):
+        weights = weights if isinstance(weights, list) and len(weights) == len(keys) else [1.0] * len(keys)
+        draft.put({f"algorithm.components.{function}/{key}": weight for key, weight in zip(keys, weights, strict=True)})
+
+
+def _teacher(draft: Draft) -> None:
+    loss, path = "distillation.distillation_loss.", "distillation.teacher_models.teacher_model.model_path"
+    if not draft.flag("distillation.enabled"):
+        draft.used.add("distillation")
+        return
+    if not draft.sheet.value(path):
+        draft.leave("distillation.enabled", "a recipe has one teacher; name it in teacher.name")
+        return
+    draft.put({"teacher.name": draft.path(path)})
+    if draft.sheet.is_written(loss + "use_task_rewards") and not draft.flag(loss + "use_task_rewards"):
+        draft.put({"teacher.use_rewards": False})
+    else:
+        draft.copy({loss + "distillation_loss_coef": "teacher.coef"}, draft.number)
+    mode = draft.take(loss + "loss_mode") or "k3"
+    if not (draft.flag(loss + "use_policy_gradient") and mode in ("k1", "kl")):
+        draft.to_do.append(f"verl distils by {mode}, and the recipe by its k1 with use_policy_gradient, which differs.")

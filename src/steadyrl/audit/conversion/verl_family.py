@@ -29,9 +29,18 @@ def sampling(draft: Draft, prefix: str) -> None:
     draft.put({"sampling.top_k": max(0, draft.number(prefix + "top_k") or 0)})
 
 
-def kl_loss(draft: Draft, coefficient_key: str, estimator_key: str) -> None:
+def kl_term(draft: Draft, coefficient_key: str, estimator_key: str) -> None:
     draft.copy({coefficient_key: "algorithm.kl_coef"}, draft.number)
     draft.choose(estimator_key, {name: {"algorithm.kl_estimator": ours} for name, ours in KL_ESTIMATORS.items()})
+
+
+def kl_in_reward(draft: Draft, coefficient_key: str, estimator_key: str, controller_key: str) -> None:
+    kl_term(draft, coefficient_key, estimator_key)
+    draft.put({"algorithm.kl_in_reward": True})
+    if draft.take(controller_key) not in (None, "fixed"):
+        draft.leave(controller_key, "steadyrl's coefficient stays as it starts")
+    if draft.sheet.value("algorithm.adv_estimator") == "reinforce_plus_plus":
+        draft.to_do.append("There a token pays the KL from itself on, and in the recipe that of its whole rollout.")
 
 
 def dual_clip(draft: Draft, key: str) -> None:

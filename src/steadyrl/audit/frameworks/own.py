@@ -3,13 +3,14 @@
 import sys
 
 from steadyrl.audit.configs.settings import Unknown
+from steadyrl.audit.data import count_demonstrations
 from steadyrl.audit.frameworks import common
 from steadyrl.audit.frameworks.keys import Keys, names
 from steadyrl.audit.frameworks.sheet import ROWS, Sheet
 from steadyrl.audit.frameworks.terms import Input, Term
 from steadyrl.core.fields import flatten
 from steadyrl.core.findings import Refusal
-from steadyrl.core.plan import impossibilities, make_plan
+from steadyrl.core.plan import describe_teacher, describe_warm_start, impossibilities, make_plan, plan_warm_start
 from steadyrl.core.recipe import HARMLESS_KEYS, Recipe
 from steadyrl.core.recipe_file import check_recipe
 
@@ -72,7 +73,17 @@ def _figures(sheet: Sheet, recipe: Recipe, rows: Term, tasks: int) -> None:
     else:
         low, high = term("algorithm.clip_low"), term("algorithm.clip_high")
         common.clip_range(sheet, low, high, plan.updates_per_step == 1, is_ppo=algorithm.clipping == "hard")
-    common.kl_term(sheet, term("algorithm.kl_coef"), f"{algorithm.kl_estimator}, in the loss")
+    common.kl_term(
+        sheet,
+        term("algorithm.kl_coef"),
+        f"{algorithm.kl_estimator}, in the {'reward' if algorithm.kl_in_reward else 'loss'}",
+    )
+    if recipe.warm_start:
+        demonstrations = count_demonstrations(recipe, sheet.config.folders)
+        sizes = plan_warm_start(recipe.warm_start, demonstrations.rows) if demonstrations else None
+        sheet.statement("warm_start", "yes", remark=describe_warm_start(recipe.warm_start, sizes))
+    if recipe.teacher:
+        sheet.statement("teacher", "yes", remark=describe_teacher(recipe.teacher))
     sheet.statement("averaging", _AVERAGING[algorithm.averaging], "algorithm.averaging")
     for finding in plan.findings:
         if finding.rule != "absolute-clip-bounds" and (
@@ -88,7 +99,9 @@ FRAMEWORK = common.Framework(
     oldest=(0, 1),
     newest="0.1.0",
     keys=Keys(
-        learning=names("model data env rewards algorithm batch sampling vllm optimizer run.seed run.trainer")
+        learning=names(
+            "model data env warm_start teacher rewards algorithm batch sampling vllm optimizer run.seed run.trainer"
+        )
         | {"algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2},
         resources=names(" ".join(HARMLESS_KEYS["resources"])),
         none=names(" ".join(HARMLESS_KEYS["none"])),

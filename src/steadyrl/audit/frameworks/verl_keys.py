@@ -29,6 +29,7 @@ KEYS = Keys(
             "data.",
         ),
         **names("gamma lam kl_ctrl use_pf_ppo pf_ppo rollout_correction filter_groups", "algorithm."),
+        **names("gdpo_reward_keys gdpo_reward_weights", "algorithm."),
         **names("optim policy_loss loss_scale_factor shuffle data_loader_seed router_replay qat rollout_n", ACTOR),
         **names(
             """

@@ -7,7 +7,7 @@ from typing import Literal
 
 Metric = Literal[
     "reward", "reward_part", "reward_std", "reward_min", "reward_max", "evaluation", "entropy", "kl", "grad_norm",
-    "loss", "length", "truncated", "no_signal", "mismatch", "lr",
+    "loss", "length", "truncated", "no_signal", "mismatch", "lr", "teacher_kl",
 ]  # fmt: skip
 
 TITLES: dict[Metric, str] = {  # of those that are checked and drawn
@@ -20,6 +20,7 @@ TITLES: dict[Metric, str] = {  # of those that are checked and drawn
     "truncated": "truncated share",
     "no_signal": "no-signal share",
     "mismatch": "sampler mismatch",
+    "teacher_kl": "KL to the teacher",
 }
 # In order of preference. A name that only one framework uses also tells whose log this is.
 NAMES: dict[str, dict[Metric, str]] = {
@@ -35,6 +36,7 @@ NAMES: dict[str, dict[Metric, str]] = {
         "truncated": "truncated_share",
         "no_signal": "no_signal_share",
         "mismatch": "logprob_gap_mean logprob_gap",
+        "teacher_kl": "teacher_kl",
         "lr": "lr",
     },
     "trl": {

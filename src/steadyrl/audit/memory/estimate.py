@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steadyrl.core.recipe import Lora, Recipe
 from steadyrl.core.shape import LOGITS_PER_CHUNK, PREFILL_TOKENS_PER_PASS, Shape, Weights
@@ -22,12 +22,20 @@ class Assumptions:
     kind: str  # cpu or accelerator
     device_bytes: int
     prompt_tokens: int
+    teacher: Weights | None = None
+    reward_models: tuple[Weights, ...] = ()
+    demonstration_tokens: int = 0  # of the longest
 
 
 def estimate(recipe: Recipe, assumed: Assumptions) -> Parts:
     """At the worse of sampling and learning, with the longest prompt and every completion at its limit."""
     run = _Run(recipe, assumed)
     phases = [run.learning()] if recipe.vllm else [run.learning(), run.sampling()]
+    if recipe.warm_start and assumed.demonstration_tokens:
+        batch = {"prompts_per_step": recipe.warm_start.demonstrations_per_step, "group_size": 1}
+        batch |= {"updates_per_step": 1, "epochs_per_step": 1}
+        warm_start = recipe.changed(batch=batch, sampling={"max_new_tokens": assumed.demonstration_tokens})
+        phases.append(_Run(warm_start, replace(assumed, prompt_tokens=0)).learning())
     parts = run.held | max(phases, key=lambda parts: sum(parts.values())) | {"runtime": RUNTIME_BYTES[assumed.kind]}
     return {name: size for name, size in parts.items() if size}
 
@@ -68,13 +76,18 @@ class _Run:
         state_bytes = 2 * self._gradient_bytes
         if recipe.optimizer.name == "adamw-8bit":  # the input embedding's state stays in 32 bits
             state_bytes = 2 * trained + (0 if model.uses_adapter else 6 * self._shape.vocabulary * self._shape.width)
+        is_teacher_quantized = bool(recipe.teacher and recipe.teacher.quantization)
         self.held = {
             "weights": weight_bytes // self._shards,
             "optimiser state": state_bytes,
             "KL reference": self._gradient_bytes if recipe.algorithm.kl_coef else 0,
+            "teacher": assumed.teacher.frozen_bytes(self._value_bytes, is_teacher_quantized) if assumed.teacher else 0,
+            "reward models": sum(one.total for one in assumed.reward_models) * automatic,
         }
         self._cast_bytes = 0 if model.uses_adapter or self._value_bytes > 2 else 2 * weights.total
-        self._spare_bytes = max(0, assumed.device_bytes - self.held["weights"] - 4 * self._gradient_bytes) // 2
+        self._spare_bytes = (
+            max(0, assumed.device_bytes - self.held["weights"] - self.held["teacher"] - 4 * self._gradient_bytes) // 2
+        )
         self._rollouts = -(-recipe.batch.prompts_per_step * recipe.batch.group_size // devices)
         self._group = recipe.batch.group_size if recipe.memory.share_prefix else 1
         self._row_tokens = recipe.sampling.max_new_tokens + assumed.prompt_tokens // self._group

@@ -1,11 +1,12 @@
 """The estimate as one of `check`'s figures, and a warning with what would fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from steadyrl.audit.data import count_demonstrations
 from steadyrl.audit.explain import MEMORY, Explanation, Worked
 from steadyrl.audit.frameworks.own import recipe_of
 from steadyrl.audit.frameworks.sheet import DEVICES, ROWS, Figure
@@ -16,7 +17,7 @@ from steadyrl.core.conflicts import conflicts, unusable_quantization
 from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
-from steadyrl.core.recipe import Lora, Recipe
+from steadyrl.core.recipe import Lora, Model, Recipe
 from steadyrl.core.shape import Shape, Weights, overflows_float16, text_part
 
 ASSUMED_GPU_GB = 80
@@ -70,6 +71,10 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
     kind, device_bytes, device = _device(recipe, given)
     prompt_tokens, source = _prompt_tokens(recipe, worked, config)
     assumed = Assumptions(Shape.read(text_part(config).get), Weights.count(config), kind, device_bytes, prompt_tokens)
+    assumed, unknown = _with_further_models(recipe, assumed, sheet.config.folders)
+    if unknown:
+        why = f"{unknown} is not on this machine, and takes memory too"
+        return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, why, ())))
     if sum((parts := estimate(recipe, assumed)).values()) > MAX_BYTES:
         return replace(explanation, figures=(*explanation.figures, Figure(MEMORY, None, "over a petabyte", ())))
     arithmetic = " + ".join(f"{size / 1e9:.1f} {name}" for name, size in parts.items())
@@ -85,6 +90,27 @@ def with_memory(worked: Worked, given: Hardware) -> Explanation:
         )
         findings.insert(0, warning)
     return replace(explanation, figures=(*explanation.figures, figure), findings=tuple(findings))
+
+
+def _with_further_models(
+    recipe: Recipe, assumed: Assumptions, folders: Sequence[str]
+) -> tuple[Assumptions, str | None]:
+    """Adds a teacher, reward models and the longest demonstration. Also names a model whose size is not known."""
+    on_device = [
+        one for one in recipe.rewards if one.is_model and (assumed.kind == "cpu" or one.args.get("device") != "cpu")
+    ]
+    models = [*filter(None, [recipe.teacher_model]), *(Model(name=one.function) for one in on_device)]
+    weights = []
+    for model in models:
+        path = find_config(model, folders) or find_config(Model(name=f"{model.name}/final"), folders)
+        try:
+            weights.append(Weights.count(read_config(path or Path())))
+        except InputError:
+            return assumed, model.name
+    teacher = weights.pop(0) if recipe.teacher_model else None
+    counted = count_demonstrations(recipe, folders)
+    tokens = TEMPLATE_TOKENS + counted.longest_characters // CHARACTERS_PER_TOKEN if counted else 0
+    return replace(assumed, teacher=teacher, reward_models=tuple(weights), demonstration_tokens=tokens), None
 
 
 def _refused(worked: Worked, key: str, message: str, fix: str) -> Explanation:

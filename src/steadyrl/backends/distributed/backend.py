@@ -17,6 +17,7 @@ from steadyrl.backends.distributed.worker import Worker, WorkerConfig
 from steadyrl.backends.local import OPTIMIZER_FOLDER, LocalBackend
 from steadyrl.core.container import memory_bytes
 from steadyrl.core.errors import InputError
+from steadyrl.core.recipe import Recipe
 from steadyrl.inference.engine import AsyncEngine
 from steadyrl.learning.micro_batches import Backward, Logprobs, LossSums
 from steadyrl.learning.samples import Sample
@@ -30,15 +31,21 @@ class DistributedBackend(LocalBackend):
     def __init__(self, config: BackendConfig, rpc: Rpc) -> None:
         self._rpc = rpc
         constraint = config.grammar.constraint if config.grammar else None
+        info, teacher = config.info, config.teacher_info
         _load(
             rpc,
             WorkerConfig(
-                config.recipe, config.info.images is not None, config.chat.stop_ids, constraint, config.info.tokenizer
+                config.recipe,
+                info.images is not None,
+                config.chat.stop_ids,
+                constraint,
+                info.tokenizer,
+                teacher is not None and teacher.images is not None,
             ),
         )
         engine = config.vllm or AsyncEngine(DistributedCore(rpc, config.plan.env_workers))
-        Backend.__init__(self, config, rpc.worker.policy, engine)
-        self._shards, self.optimizer = rpc.worker.shards, rpc.worker.updater.optimizer
+        Backend.__init__(self, config, rpc.worker.policy, engine, DistributedTeacher(rpc) if teacher else None)
+        self._shards, self._own_updater = rpc.worker.shards, rpc.worker.updater
         self.updater = DistributedUpdater(rpc)
         if self._shards and not config.vllm:  # with vLLM the whole model need not fit, and each sync is proved anyway
             rpc.all(Worker.gather_for_sampling, kind="joint")
@@ -98,13 +105,27 @@ def _load(rpc: Rpc, config: WorkerConfig) -> None:
         at_once = max(1, min(psutil.virtual_memory().available, memory_bytes() // 2) // (2 * model_bytes))
 
 
+class DistributedTeacher:
+    """Each rank holds all of it, so none waits for another."""
+
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
+
+    def logprobs(self, samples: Sequence[Sample]) -> Logprobs:
+        shares = [(share,) for share in _shares(samples, self._rpc)]
+        return _merged(self._rpc.each(Worker.teacher_logprobs, shares, "separate"))
+
+
 class DistributedUpdater:
     def __init__(self, rpc: Rpc) -> None:
         self._rpc = rpc
         self._pass_kind: CallKind = "joint" if rpc.worker.shards else "separate"
 
+    def start_phase(self, recipe: Recipe) -> None:
+        self._rpc.all(Worker.start_phase, recipe)
+
     def logprobs(self, samples: Sequence[Sample], of_reference: bool = False) -> Logprobs:
-        shares = [(share, of_reference) for share in self._shares(samples)]
+        shares = [(share, of_reference) for share in _shares(samples, self._rpc)]
         return _merged(self._rpc.each(Worker.logprobs, shares, self._pass_kind)) if samples else {}
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
@@ -113,7 +134,7 @@ class DistributedUpdater:
     def backward(
         self, samples: Sequence[Sample], old: Logprobs | None, reference: Logprobs | None, scale: float
     ) -> Backward:
-        shares = [(share, _of(share, old), _of(share, reference), scale) for share in self._shares(samples)]
+        shares = [(share, _of(share, old), _of(share, reference), scale) for share in _shares(samples, self._rpc)]
         parts = self._rpc.each(Worker.backward, shares, self._pass_kind)
         return Backward(LossSums.total(part.sums for part in parts), _merged([part.logprobs for part in parts]))
 
@@ -126,9 +147,10 @@ class DistributedUpdater:
     def discard(self) -> str | None:
         return next(filter(None, self._rpc.all(Worker.discard)), None)
 
-    def _shares(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
-        spans = balance([sample.sequence for sample in samples], self._rpc.group.size)
-        return [samples[span.start : span.stop] for span in spans]
+
+def _shares(samples: Sequence[Sample], rpc: Rpc) -> list[Sequence[Sample]]:
+    spans = balance([sample.sequence for sample in samples], rpc.group.size)
+    return [samples[span.start : span.stop] for span in spans]
 
 
 def _of(samples: Sequence[Sample], logprobs: Logprobs | None) -> Logprobs | None:

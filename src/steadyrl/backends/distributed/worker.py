@@ -13,6 +13,7 @@ from torch import Tensor
 from steadyrl.backends.distributed.process_group import ProcessGroup
 from steadyrl.backends.distributed.sharding import ShardedPolicy, ShardedUpdater
 from steadyrl.backends.probe import check_on_device, load_policy
+from steadyrl.backends.teacher import LocalTeacher
 from steadyrl.core.episodes import Prompt
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import TOKENIZER_OBJECT, Constraint, Recipe
@@ -25,6 +26,7 @@ from steadyrl.learning.samples import Sample
 from steadyrl.learning.updater import LocalUpdater
 from steadyrl.model.info import read_model_info
 from steadyrl.model.precision import choose_dtype, dtype_name, prepare_device
+from steadyrl.model.teacher_info import read_teacher_info
 
 PASSES_PER_CALL = 8  # more would keep a new request waiting, and fewer would have the ranks wait for each other
 
@@ -38,6 +40,7 @@ class WorkerConfig:
     stop_ids: frozenset[int]
     constraint: Constraint | None
     tokenizer: Any
+    teacher_sees_images: bool
 
 
 class Worker:
@@ -57,9 +60,15 @@ class Worker:
             on_host = recipe.changed(model={"device": "cpu", "dtype": dtype}, memory=unwrapped)
             self.shards = ShardedPolicy(load_policy(on_host, info, notify), recipe, self._group)
             self.policy, sampled = self.shards.policy, self.shards.whole
-            self.updater: LocalUpdater = ShardedUpdater(self.shards, self._group, recipe, notify)
         else:
             self.policy = sampled = load_policy(recipe.changed(model={"device": str(self._group.device)}), info, notify)
+        if recipe.teacher_model:
+            teacher_info = read_teacher_info(recipe, info, config.teacher_sees_images)
+            networks = list(dict.fromkeys([self.policy.network, sampled.network]))
+            self._teacher = LocalTeacher(recipe, teacher_info, networks, notify)
+        if self.shards:
+            self.updater: LocalUpdater = ShardedUpdater(self.shards, self._group, recipe, notify)
+        else:
             self.updater = LocalUpdater(self.policy, recipe, notify)
         grammar = Grammar(config.constraint, info, config.stop_ids) if config.constraint else None
         spell: Any = partial(info.tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -81,6 +90,13 @@ class Worker:
 
     def stop_sampling(self) -> None:
         self._sampling.close()
+
+    def start_phase(self, recipe: Recipe) -> None:
+        self.updater.start_phase(recipe)
+
+    def teacher_logprobs(self, samples: Sequence[Sample]) -> Logprobs:
+        self.release()
+        return _portable(self._teacher.logprobs(samples))
 
     def logprobs(self, samples: Sequence[Sample], of_reference: bool) -> Logprobs:
         self.release()

@@ -80,6 +80,7 @@ def _tool_limits(recipe: Recipe, own: OwnConfig) -> dict[str, dict[str, Any]]:
 def _as_recipe(recipe: Recipe, config: GRPOConfig) -> dict[str, dict[str, Any]]:
     # TRL's other losses have no name here. It computes them all the same, and the plan shows the nearest.
     clipping, averaging = {name: pair for pair, name in TRL_LOSS_TYPES.items()}.get(config.loss_type, ("hard", "token"))
+    is_gdpo = config.multi_objective_aggregation == "normalize_then_sum" or recipe.algorithm.aggregation != "sum"
     clip_high = config.epsilon if config.epsilon_high is None else config.epsilon_high
     return {
         "data": {
@@ -109,10 +110,11 @@ def _as_recipe(recipe: Recipe, config: GRPOConfig) -> dict[str, dict[str, Any]]:
             "dual_clip": config.delta if clipping == "hard" else None,
             "kl_coef": config.beta,
             "kl_estimator": "k3",
-            "kl_times_ratio": config.use_bias_correction_kl,
+            "kl_times_ratio": config.use_bias_correction_kl and not recipe.algorithm.kl_in_reward,
             "entropy_coef": config.entropy_coef,
             "importance_sampling": "none",
-            "scaling": config.scale_rewards,
+            "scaling": "batch" if is_gdpo else config.scale_rewards,
+            "aggregation": "normalize-then-sum" if is_gdpo else "sum",
             "mask_truncated": config.mask_truncated_completions,
         },
         "optimizer": {

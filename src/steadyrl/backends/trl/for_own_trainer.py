@@ -18,7 +18,7 @@ _REFUSED = {
     **dict.fromkeys(
         ("sync_ref_model", "top_entropy_quantile", "use_adaptive_entropy", "neftune_noise_alpha"), _LACKING
     ),
-    **dict.fromkeys(("off_policy_mask_threshold", "multi_objective_aggregation", "router_aux_loss_coef"), _LACKING),
+    **dict.fromkeys(("off_policy_mask_threshold", "router_aux_loss_coef"), _LACKING),
     **dict.fromkeys(("optim_args", "optim_target_modules"), _LACKING),
     **dict.fromkeys(("fsdp", "deepspeed"), "run.devices and memory.shard spread a run over devices"),
     "repetition_penalty": "the loss would not see the distribution that was sampled",

@@ -37,7 +37,6 @@ _REFUSED = {
     "fp16": "float16 is not supported; use bf16",
     "model_init_kwargs": "the recipe's model section loads the model",
     "reward_weights": "each of the recipe's rewards has its own weight",
-    "multi_objective_aggregation": "the recipe's rewards are summed",
     "sync_ref_model": "the reference is always the starting policy",
     "neftune_noise_alpha": _UNCORRECTED,
     "eval_strategy": "the recipe's eval section runs evaluations",

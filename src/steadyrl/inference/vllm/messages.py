@@ -58,6 +58,9 @@ class Messages:
         if settings.stop_strings:  # the reply is cut here all the same, so any that are left out only cost time
             sampling |= {"detokenize": True, "stop": list(settings.stop_strings[:_MAX_STOP_STRINGS])}
             sampling |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        return self.request(prompt, sampling)
+
+    def request(self, prompt: Prompt, sampling: dict[str, Any]) -> dict[str, Any]:
         return {
             "token_ids": self._with_single_placeholders(prompt),
             "content_parts": [{"type": "image_url", "url": _data_url(image)} for image in prompt.images] or None,

@@ -38,8 +38,8 @@ def wait_before(attempt: int) -> None:
 
 
 class Server:
-    def __init__(self, url: str, settings: Vllm) -> None:
-        self.url, self.retries = url, settings.retries
+    def __init__(self, url: str, settings: Vllm, section: str = "vllm") -> None:
+        self.url, self.retries, self._section = url, settings.retries, section
         self._key = os.environ.get("VLLM_API_KEY", "").strip()
         self._client = httpx.Client(
             base_url=url,
@@ -78,7 +78,9 @@ class Server:
         try:
             reply = self._client.get(route) if body is None else self._client.post(route, json=body)
         except httpx.TimeoutException:
-            raise Unavailable(f"vLLM at {self.url} timed out on {route}. Raise vllm.timeout_seconds.") from None
+            raise Unavailable(
+                f"vLLM at {self.url} timed out on {route}. Raise {self._section}.timeout_seconds."
+            ) from None
         except httpx.HTTPError as error:
             cause = first_line(error).removesuffix(".")
             raise Unavailable(self._without_key(f"Cannot reach vLLM at {self.url}: {cause}.")) from None

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from steadyrl.core.episodes import Exchange, Message, Prompt, ToolReply, Turn, text_of
+from steadyrl.core.episodes import Conversation, Exchange, Message, Prompt, ToolReply, Turn, text_of
 from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Sampling
@@ -74,13 +74,14 @@ class AgentSession:
             isinstance(seen, CheckedObservation)
             and transcripts
             and seen.reward is None
-            and not self._tools.scorer.rewards
+            and self._tools.scorer.needs_env_reward
         ):
             raise InputError(
                 "The agent returned no number, and the recipe has no rewards. Return its reward, or add one."
             )
         exchanges = [_exchange(*pair) for calls in transcripts for pair in zip(calls, [*calls[1:], None], strict=True)]
         self._state.conclude(exchanges, transcripts[-1][-1].answer.reply.text if transcripts else "", seen)
+        self._state.shown = list(map(_as_conversation, transcripts))
         return [call.answer.turn for calls in transcripts for call in calls]
 
     async def _watch(self, slot: int, request: AgentRequest) -> CheckedObservation | WorkerFailure:
@@ -207,6 +208,12 @@ def _is_echo(message: Message, reply: ToolReply) -> bool:
     calls = [call["function"] for call in message.get("tool_calls", ())]
     is_same_text = message["role"] == "assistant" and text_of(message).strip() == reply.content.strip()
     return is_same_text and calls == [call.in_a_message()["function"] for call in reply.calls]
+
+
+def _as_conversation(calls: Sequence[_Call]) -> Conversation:
+    prompt, last = calls[0].request.messages, calls[-1]
+    completion = (*last.request.messages[len(prompt) :], last.answer.reply.message())
+    return Conversation(prompt, completion, last.request.images, last.request.tools)
 
 
 def _exchange(call: _Call, following: _Call | None) -> Exchange:

@@ -8,6 +8,7 @@ from typing import Any
 
 from steadyrl.core.agent import ActionKind, EnvSpec, Wording
 from steadyrl.core.episodes import (
+    Conversation,
     Ending,
     Episode,
     Exchange,
@@ -94,6 +95,7 @@ class EpisodeState:
         self.failure: WorkerFailure | None = None
         self.doubts: dict[object, Finding] = {}  # by what makes each the same as another episode's
         self.trace: list[TracedCall] = []  # for the search for shared state
+        self.shown: list[Conversation] = []
         self._seen = CheckedObservation()
         self._new_images: Images = ()
         self._exchanges: list[Exchange] = []
@@ -106,6 +108,10 @@ class EpisodeState:
     @property
     def turns_played(self) -> int:
         return len(self._exchanges)
+
+    @property
+    def has_observed(self) -> bool:
+        return bool(self._seen.text)
 
     def _row(self) -> dict[str, Any]:
         if [message["role"] for message in self.task.messages] not in (["user"], ["system", "user"]):
@@ -140,6 +146,7 @@ class EpisodeState:
 
         A reply `is_thinking` from its start if the prompt has opened a <think>.
         """
+        self._remember({"role": "assistant", "content": reply})
         self._reply = self._action = reply
         whole = f"<think>{reply}" if is_thinking else reply
         if self._style.actions == "gui":
@@ -149,6 +156,16 @@ class EpisodeState:
             self.observe(CheckedObservation(unparseable=True))
             return None
         return StepRequest(self._action if self._spec.name else whole)
+
+    def _remember(self, reply: Message) -> None:
+        """Call it before the reply has had any effect."""
+        view = self.view()
+        if view.continues:
+            before = self.shown.pop()
+            completion = (*before.completion, *view.messages, reply)
+            self.shown.append(replace(before, completion=completion, images=before.images + view.images))
+        else:
+            self.shown.append(Conversation(view.messages, (reply,), view.images, view.tools))
 
     def observe(self, seen: CheckedObservation | WorkerFailure) -> None:
         action, state = str(self._action), digest_of(self._seen.text, self._seen.images)
@@ -186,7 +203,9 @@ class EpisodeState:
         """As yet without its turns. Its text is the last reply, unless that called a tool."""
         is_answer = self._exchanges and (self.ending == "done" or self._spec.has_own_reward)
         penalty = {"timed_out": self._spec.timeout_reward, "crashed": self._spec.crash_reward}.get(str(self.ending))
-        return Episode((), self._exchanges[-1].reply if is_answer else "", penalty, play=self.play())
+        return Episode(
+            (), self._exchanges[-1].reply if is_answer else "", penalty, play=self.play(), shown=tuple(self.shown)
+        )
 
     def play(self) -> Play:
         return Play(

@@ -44,6 +44,7 @@ class ToolEpisodeState(EpisodeState):
 
     def call(self, reply: ToolReply) -> CallRequest | None:
         """What the tools are to do. With None, the turn is already over."""
+        self._remember(reply.message())
         self._reply, self._last = reply.text, reply
         self._action = "\n".join(map(str, reply.calls)) or reply.text
         self._conversation.append(reply.message())
@@ -106,6 +107,13 @@ def tools_for(task: Task, traits: EnvTraits) -> tuple[ToolSchema, ...]:
             raise InputError(f"{task.place}: the row has no tools. Give it a `tools` column, or set env.tools.")
         return tuple(runnable.values())
     return tuple(_row_tool(entry, runnable, task.place) for entry in entries)
+
+
+def row_tools(task: Task) -> tuple[ToolSchema, ...]:
+    """The schemas in its `tools` column, where no environment has a say."""
+    cell = task.columns.get("tools")
+    cell = structured(cell) if isinstance(cell, str) else cell
+    return tuple(_row_tool(entry, {}, task.place) for entry in (cell if isinstance(cell, list) else [cell]) if entry)
 
 
 def _row_tool(entry: Any, runnable: Mapping[str, ToolSchema], place: str) -> ToolSchema:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from steadyrl.core.errors import InputError, did_you_mean
+from steadyrl.core.judge import JUDGE
 from steadyrl.core.text import excerpt
 from steadyrl.tasks.rewards.builtin import BUILT_IN
 from steadyrl.tasks.user_code import find_callable, import_holder, split_reference
@@ -22,7 +23,8 @@ def find_function(reference: str, args: Mapping[str, Any]) -> Callable[..., Any]
 def _built_in(name: str, args: Mapping[str, Any]) -> Callable[..., Any]:
     if name not in BUILT_IN:
         raise InputError(
-            f"{name} is not a built-in reward; name your own as file.py:function. " + did_you_mean(name, BUILT_IN)
+            f"{name} is not a built-in reward; name your own as file.py:function. "
+            + did_you_mean(name, [*BUILT_IN, JUDGE])
         )
     if name == "math" and importlib.util.find_spec("math_verify") is None:
         raise InputError("it needs math-verify. Install it with `pip install math-verify`.")

@@ -1,8 +1,10 @@
 """What passes between the trainer and a reward function, in either direction."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+TRANSCRIPT = "transcript"  # offered to rewards like a column, when there is an environment
 
 
 class Reward(Protocol):
@@ -22,6 +24,7 @@ class RewardInput:
     message: Mapping[str, Any] | None = None  # these three as in Episode
     conversation: tuple[Mapping[str, Any], ...] = ()
     environment: Any = None
+    task_index: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Call:
     total_steps: int = 1
     seed: int | None = 0  # None goes on with the random numbers of the call before
     epochs_done: float = 0.0
+
+    def cut_to(self, indices: Sequence[int]) -> "Call":
+        return replace(self, samples=tuple(self.samples[index] for index in indices))
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,18 @@ class Score:
 
 @dataclass(frozen=True)
 class Failure:
-    """A call that gave no scores. `what` completes the sentence "The reward ..."."""
+    """In place of a call's scores, or of one of them. `what` completes the sentence "The reward ..."."""
 
     what: str
     fix: str
     sample_index: int | None = None
     one_sample_can_cause: bool = True
+    may_pass: bool = False  # so that it is worth trying again
+    timed_out: bool = False
+    retry_after_seconds: float = 0.0
+
+
+Scores = list[Score | Failure]  # one for each sample
 
 
 @dataclass(frozen=True)

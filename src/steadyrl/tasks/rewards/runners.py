@@ -13,7 +13,7 @@ from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.recipe import RewardSpec
 from steadyrl.tasks.isolation import IMPORT_DEADLINE_SECONDS, Isolated, WorkerFailure, timed_out
 from steadyrl.tasks.rewards.lookup import find_function
-from steadyrl.tasks.rewards.records import Call, Failure, Needs, Score
+from steadyrl.tasks.rewards.records import Call, Failure, Needs, Scores
 from steadyrl.tasks.rewards.styles import RewardFunction
 
 _REPEAT_SECONDS = 0.2
@@ -26,7 +26,7 @@ class Runner(Protocol):
     needs_main_thread: bool
 
     def submit(self, call: Call, timeout_seconds: float) -> None: ...
-    def result(self) -> list[Score] | Failure: ...
+    def result(self) -> Scores | Failure: ...
     def close(self) -> None: ...
 
 
@@ -44,9 +44,8 @@ def start_runner(spec: RewardSpec, function: Callable[..., Any] | None, answer_c
 
 
 def as_failure(lost: WorkerFailure) -> Failure:
-    return Failure(
-        lost.what, f"Mend it, or {'raise timeout_seconds' if lost.timed_out else 'set on_error: skip'} for this reward"
-    )
+    fix = f"Mend it, or {'raise timeout_seconds' if lost.timed_out else 'set on_error: skip'} for this reward"
+    return Failure(lost.what, fix, may_pass=True, timed_out=lost.timed_out)
 
 
 class IsolatedRunner:
@@ -74,8 +73,8 @@ class IsolatedRunner:
             self._start()
         self._process.send(call, timeout_seconds)
 
-    def result(self) -> list[Score] | Failure:
-        reply: list[Score] | Failure | WorkerFailure = self._process.receive()
+    def result(self) -> Scores | Failure:
+        reply: Scores | Failure | WorkerFailure = self._process.receive()
         return as_failure(reply) if isinstance(reply, WorkerFailure) else reply
 
     def close(self) -> None:
@@ -96,7 +95,7 @@ class LocalRunner:
     def submit(self, call: Call, timeout_seconds: float) -> None:
         self._call, self._timeout_seconds = call, timeout_seconds
 
-    def result(self) -> list[Score] | Failure:
+    def result(self) -> Scores | Failure:
         if threading.current_thread() is not threading.main_thread():
             return self._result_from_a_thread()
         thread_id, done, expired = threading.get_ident(), threading.Event(), threading.Event()
@@ -112,7 +111,7 @@ class LocalRunner:
                 raise _Deadline
 
         previous, watcher = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=watch)
-        result: list[Score] | Failure = []
+        result: Scores | Failure = []
         watcher.start()
         try:
             with suppress(_Deadline):
@@ -124,7 +123,7 @@ class LocalRunner:
             signal.signal(signal.SIGVTALRM, previous)
         return as_failure(timed_out(self._timeout_seconds)) if expired.is_set() else result
 
-    def _result_from_a_thread(self) -> list[Score] | Failure:
+    def _result_from_a_thread(self) -> Scores | Failure:
         """Python delivers signals to the main thread alone, so anywhere else the call gets a thread to be left on."""
         call, results = self._call, []
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -11,20 +11,22 @@ from typing import Any
 from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group, Play, Task, text_of
 from steadyrl.core.errors import InputError, RunError, did_you_mean
 from steadyrl.core.findings import Finding, Notify
+from steadyrl.core.judge import JUDGE
 from steadyrl.core.recipe import ENV_REWARD, FROM_PYTHON, Recipe, RewardSpec
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.tasks.dataset import TaskSet
-from steadyrl.tasks.rewards.records import Call, Failure, RewardInput, Score
-from steadyrl.tasks.rewards.retries import samples_at_fault
+from steadyrl.tasks.rewards.records import TRANSCRIPT, Call, Failure, RewardInput, Score, Scores
+from steadyrl.tasks.rewards.retries import failures_in, samples_at_fault, with_retries
 from steadyrl.tasks.rewards.runners import Runner, start_runner
 from steadyrl.tasks.rows import folded
 
 # Unless a reward sets timeout_seconds, a call's deadline grows with the number of completions in it.
 BASE_TIMEOUT_SECONDS = 30.0
 TIMEOUT_SECONDS_PER_SAMPLE = 1.0
-TRANSCRIPT = "transcript"  # offered to rewards like a column, when there is an environment
 MAX_DEAD_CALLS = 5  # under on_error: skip, a reward that fails on everything this often in a row stops the run
+
+LoadRewardModel = Callable[[RewardSpec, Recipe, Mapping[str, Any], Notify], Runner]  # it needs torch
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,24 @@ class StartedReward:
     def submit(self, call: Call) -> None:
         self.runner.submit(call, self.timeout_seconds(call))
 
-    def score(self, call: Call) -> list[Score] | Failure:
-        self.submit(call)
-        return self.runner.result()
+    def result(self, call: Call) -> Scores | Failure:
+        """Of the call that was submitted, after any retries."""
+        return with_retries(self.runner.result(), partial(self.retry, call), len(call.samples), self.spec.retries)
 
-    def retry(self, call: Call, part: Sequence[int]) -> list[Score] | Failure:
-        return self.score(replace(call, samples=tuple(call.samples[index] for index in part)))
+    def score(self, call: Call) -> Scores | Failure:
+        self.submit(call)
+        return self.result(call)
+
+    def retry(self, call: Call, part: Sequence[int]) -> Scores | Failure:
+        self.submit(call.cut_to(part))
+        return self.runner.result()
 
 
 class Scorer:
-    def __init__(self, recipe: Recipe, objects: Mapping[str, Any], notify: Notify) -> None:
-        self._seed, self._notify = recipe.run.seed, notify
+    def __init__(
+        self, recipe: Recipe, objects: Mapping[str, Any], notify: Notify, load_model: LoadRewardModel | None = None
+    ) -> None:
+        self._seed, self._notify, self._load_model = recipe.run.seed, notify, load_model
         self._prompts_per_step, self._epochs_per_step = recipe.batch.prompts_per_step, 0.0
         self._env_weight = recipe.env.weight if recipe.env else 0.0
         self._answer_column = folded(recipe.data.answer_column)
@@ -62,19 +71,26 @@ class Scorer:
         self._supplied = {TRANSCRIPT} if recipe.env else set()
         if recipe.env and recipe.env.name and recipe.env.is_native:
             self._supplied.add("environments")
+        self.needs_env_reward = not (recipe.rewards or recipe.teacher)
         self.rewards: list[StartedReward] = []
         self._dead_calls: dict[str, int] = {}
         try:
             for spec in recipe.rewards:
-                self.rewards.append(self._start(spec, objects))
+                self.rewards.append(self._start(spec, recipe, objects))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, spec: RewardSpec, objects: Mapping[str, Any]) -> StartedReward:
+    def _start(self, spec: RewardSpec, recipe: Recipe, objects: Mapping[str, Any]) -> StartedReward:
         try:
             if spec.function.startswith(FROM_PYTHON) and spec.function not in objects:
                 raise InputError("it came from Python. Pass it again, or name it as file.py:function.")
+            if spec.function == JUDGE:
+                from steadyrl.tasks.rewards.judge import Judge
+
+                return StartedReward(spec, Judge(spec, self._answer_column, self._seed))
+            if spec.is_model and self._load_model:
+                return StartedReward(spec, self._load_model(spec, recipe, objects, self._notify))
             return StartedReward(spec, start_runner(spec, objects.get(spec.function), self._answer_column))
         except InputError as error:
             raise InputError(without_secrets(f"Reward {spec.name}: {error}")) from None
@@ -115,7 +131,7 @@ class Scorer:
         return Call(samples, steps_done, total_steps, seed, steps_done * self._epochs_per_step)
 
     def score(
-        self, groups: Sequence[Group], steps_done: int, total_steps: int, early: Mapping[str, list[Score] | Failure]
+        self, groups: Sequence[Group], steps_done: int, total_steps: int, early: Mapping[str, Scores | Failure]
     ) -> list[Group]:
         """`early` holds, by name, what some rewards have already made of these groups."""
         call = self.make_call(groups, steps_done, total_steps)
@@ -130,8 +146,11 @@ class Scorer:
                 reward.submit(call)
         scores = []
         for reward in self.rewards:
-            result = early.get(reward.spec.name) or reward.runner.result()
-            scores.append(self._retry_failures(reward, result, call, list(filter(None, spans)), tasks))
+            result = early.get(reward.spec.name) or reward.result(call)
+            if isinstance(result, Failure):
+                result = _blame_samples(reward, result, call, list(filter(None, spans)), tasks)
+            self._report_failures(reward, result, call, tasks)
+            scores.append(result)
 
         scored = []
         for group, span in zip(groups, spans, strict=True):
@@ -151,41 +170,23 @@ class Scorer:
         prompt = task.prompt or (episode.play.goal if episode.play else "")
         prefill = reply_prefill(task, episode.turns[-1].prompt.text)
         of_agent = episode.message, episode.conversation, episode.environment
-        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, *of_agent)
+        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, *of_agent, task.index)
 
-    def _retry_failures(
-        self, reward: StartedReward, first: list[Score] | Failure, call: Call, spans: list[range], tasks: list[Task]
-    ) -> list[Score | Failure]:
-        dead_calls = self._dead_calls.pop(reward.spec.name, 0)
-        if not isinstance(first, Failure):
-            return list(first)
-        stops = reward.spec.on_error == "stop"
-        if not first.one_sample_can_cause or (stops and first.sample_index is not None):
-            raise RunError(_report(reward, first, call, tasks, first.sample_index))
-
-        retry = partial(reward.retry, call)
-        at_fault = samples_at_fault(retry, spans)
-        if stops:
-            index, failure = next(at_fault, (None, first))
+    def _report_failures(self, reward: StartedReward, scores: Scores, call: Call, tasks: list[Task]) -> None:
+        name, failed = reward.spec.name, failures_in(scores)
+        self._dead_calls[name] = self._dead_calls.get(name, 0) + 1 if len(failed) == len(tasks) else 0
+        if not failed:
+            return
+        index, failure = next(iter(failed.items()))
+        if reward.spec.on_error == "stop":
             raise RunError(_report(reward, failure, call, tasks, index))
-
-        failed = dict(at_fault)
-        rest = [index for index in range(len(tasks)) if index not in failed]
-        again = retry(rest) if rest else []
-        scores = dict.fromkeys(rest, again) if isinstance(again, Failure) else dict(zip(rest, again, strict=True))
-        left_out = len(tasks) if isinstance(again, Failure) else len(failed)
-        index, failure = next(iter(failed.items()), (None, first))
-        self._dead_calls[reward.spec.name] = dead_calls + 1 if left_out == len(tasks) else 0
-        if self._dead_calls[reward.spec.name] >= MAX_DEAD_CALLS:
+        if self._dead_calls[name] >= MAX_DEAD_CALLS:
             fix = f"It has scored nothing in {MAX_DEAD_CALLS} calls in a row. Mend it"
             raise RunError(_report(reward, replace(failure, fix=fix), call, tasks, index))
-        fix = f"It was tried again, and {counted(left_out, 'rollout')} had to be left out"
-        self._notify(
-            Finding("reward-failed", "warning", _report(reward, replace(failure, fix=fix), call, tasks, index))
-        )
-        return [failed.get(index) or scores[index] for index in range(len(tasks))]
+        failure = replace(failure, fix=f"{counted(len(failed), 'rollout')} had to be left out")
+        self._notify(Finding("reward-failed", "warning", _report(reward, failure, call, tasks, index)))
 
-    def _combine(self, episodes: Sequence[Episode], by_reward: list[list[Score | Failure]]) -> tuple[Episode, ...]:
+    def _combine(self, episodes: Sequence[Episode], by_reward: list[Scores]) -> tuple[Episode, ...]:
         """A reward that gives None for a whole group does not apply to that task, and the others make the total.
 
         Any other None leaves its rollout unscored: counting it as 0 would rank that rollout against its group.
@@ -198,7 +199,7 @@ class Scorer:
             named: dict[str, float | None] = {}
             notes: dict[str, str] = {}
             terms: list[float] = []
-            if episode.play and (env_applies or not self.rewards):
+            if episode.play and (env_applies or self.needs_env_reward):
                 named = _env_rewards(episode.play)
                 terms.append(self._env_weight * (named[ENV_REWARD] or 0.0))
             for reward, scores, counts in zip(self.rewards, by_reward, applies, strict=True):
@@ -213,6 +214,24 @@ class Scorer:
             known = total if math.isfinite(total) else None
             combined.append(replace(episode, reward=known, rewards=named, notes=notes, environment=None))
         return tuple(combined)
+
+
+def _blame_samples(reward: StartedReward, first: Failure, call: Call, spans: list[range], tasks: list[Task]) -> Scores:
+    """For a call that fails as a whole. The samples that are not at fault are scored again together."""
+    stops = reward.spec.on_error == "stop"
+    if not first.one_sample_can_cause or (stops and first.sample_index is not None):
+        raise RunError(_report(reward, first, call, tasks, first.sample_index))
+    found: dict[int, Score | Failure] = {}
+    for index, failure in samples_at_fault(partial(reward.retry, call), spans):
+        if stops:
+            raise RunError(_report(reward, failure, call, tasks, index))
+        found[index] = failure
+    rest = [index for index in range(len(tasks)) if index not in found]
+    again = reward.score(call.cut_to(rest)) if rest else []
+    if stops and isinstance(again, Failure):
+        raise RunError(_report(reward, again, call, tasks, None))
+    found |= dict.fromkeys(rest, again) if isinstance(again, Failure) else zip(rest, again, strict=True)
+    return [found[index] for index in range(len(tasks))]
 
 
 def reply_prefill(task: Task, prompt_text: str) -> str:

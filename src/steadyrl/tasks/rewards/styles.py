@@ -12,7 +12,8 @@ from steadyrl.core.text import counted, excerpt
 from steadyrl.tasks.awaiting import on_shared_loop
 from steadyrl.tasks.cells import structured
 from steadyrl.tasks.rewards.builtin import BUILT_IN
-from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score
+from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score, Scores
+from steadyrl.tasks.rewards.retries import retry_after_seconds
 from steadyrl.tasks.user_code import describe_exception
 
 MAX_REWARD = 1e30  # beyond this, float32 has no room left for a gradient
@@ -59,41 +60,53 @@ class RewardFunction:
         takes_environments = self._style == "trl" and (self._takes_any or "environments" in self._names)
         return Needs(columns, self._style != "trl", whole_batch, self.is_async, takes_environments)
 
-    def __call__(self, call: Call) -> list[Score] | Failure:
+    def __call__(self, call: Call) -> Scores | Failure:
         call = copy.deepcopy(call)  # a function may change what it is given
         extras: list[dict[str, Any]] = [{} for _ in call.samples]
+        is_batched = self.needs.whole_batch
         try:
-            results = self._results(call, extras)
+            results = self._call_once(call, extras) if is_batched else list(map(self._call_alone, call.samples))
             if results is None or isinstance(results, str | Mapping) or not hasattr(results, "__iter__"):
                 return _wrong_shape(excerpt(results), call)
-            results = on_shared_loop(list(results.tolist() if hasattr(results, "tolist") else results))
+            results = list(results.tolist() if hasattr(results, "tolist") else results)
+            results = on_shared_loop(results, return_exceptions=not is_batched)
         except (Exception, SystemExit) as error:
-            fix = "Mend it, or set on_error: skip for this reward"
-            if self._style == "trl" and "string indices" in str(error) and isinstance(call.samples[0].prompt, str):
-                fix = "It may expect messages, and a text prompt gives text completions. Set data.as_messages: true"
-            return Failure(f"raised {describe_exception(error)}", fix)
+            return self._raised(error, call)
         if len(results) != len(call.samples):
             return _wrong_shape(counted(len(results), "value"), call)
-        scores = []
+        scores: Scores = []
         for index, (result, extra) in enumerate(zip(results, extras, strict=True)):
-            if (score := _score(result, extra)) is None:
-                return Failure(f"returned {excerpt(result)}", "Return a finite number, or None to leave it out", index)
+            score = self._raised(result, call) if isinstance(result, BaseException) else _score(result, extra)
+            if score is None:
+                score = Failure(f"returned {excerpt(result)}", "Return a finite number, or None to leave it out", index)
+                if is_batched:
+                    return score
             scores.append(score)
         return scores
 
-    def _results(self, call: Call, extras: list[dict[str, Any]]) -> Any:
-        samples = call.samples
+    def _raised(self, error: BaseException, call: Call) -> Failure:
+        what = f"raised {describe_exception(error)}"
+        if self._style == "trl" and "string indices" in str(error) and isinstance(call.samples[0].prompt, str):
+            fix = "It may expect messages, and a text prompt gives text completions. Set data.as_messages: true"
+            return Failure(what, fix)
+        fix, asked_seconds = "Mend it, or set on_error: skip for this reward", retry_after_seconds(error)
+        return Failure(what, fix, may_pass=True, retry_after_seconds=asked_seconds)
+
+    def _call_alone(self, sample: RewardInput) -> Any:
+        """An exception is returned, so that the other samples keep their scores."""
+        try:
+            if self._style == "easyr1-single":
+                return self._function(self._easyr1_input(sample), **self._args)
+            return self._invoke((self._verl_arguments if self._style == "verl" else self._single_arguments)(sample))
+        except (Exception, SystemExit) as error:
+            return error
+
+    def _call_once(self, call: Call, extras: list[dict[str, Any]]) -> Any:
         match self._style:
-            case "single":
-                return [self._invoke(self._single_arguments(sample)) for sample in samples]
-            case "verl":
-                return [self._invoke(self._verl_arguments(sample)) for sample in samples]
-            case "easyr1-single":
-                return [self._function(self._easyr1_input(sample), **self._args) for sample in samples]
             case "easyr1":
-                result = self._function([self._easyr1_input(sample) for sample in samples], **self._args)
+                result = self._function([self._easyr1_input(sample) for sample in call.samples], **self._args)
             case "verl-batch":
-                rows = [self._verl_arguments(sample) for sample in samples]
+                rows = [self._verl_arguments(sample) for sample in call.samples]
                 result = self._invoke({many: [row[one] for row in rows] for many, one in _VERL_BATCH.items()})
             case _:
                 result = self._invoke(self._trl_arguments(call, extras))

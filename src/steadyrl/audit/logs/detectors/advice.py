@@ -45,6 +45,7 @@ KEYS: dict[str, tuple[str | None, ...]] = {
         *("algorithm.dynamic_sampling", None, "algorithm.filter_groups.enable", "algorithm.online_filtering"),
         *("grpo.use_dynamic_sampling", None),
     ),
+    "warm_start": ("warm_start.data", "SFTTrainer", *["SFT"] * 4),
     "correction": (
         *(
             "algorithm.importance_sampling",
@@ -76,6 +77,10 @@ _ADVICE = {
         "Raise {group} or {temperature}.",
         "Turn on {filter}.",
     ),
+    "all-wrong": (
+        "If no answer is ever right, give the model a warm start on a few demonstrations first ({warm_start}).",
+    ),
+    "teacher-kl-rises": ("Lower {lr}.", "If rewards pull the other way, raise the teacher's weight, or lower theirs."),
     "dead": (
         "If the answers changed there, the updates before it ruined the model: lower {lr}.",
         "If not, the tasks are too hard or the reward too strict: ease them, or raise {group}.",

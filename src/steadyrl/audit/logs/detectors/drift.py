@@ -8,6 +8,7 @@ from steadyrl.audit.logs.detectors.chart import MIN_POINTS, Chart
 from steadyrl.audit.logs.detectors.curves import MIN_WINDOW, brief, final_stretch
 from steadyrl.audit.logs.names import Metric
 from steadyrl.audit.logs.run import Symptom
+from steadyrl.core.findings import Severity
 
 # By the key's ending, since each framework measures the gap in its own way.
 _MISMATCH_LIMITS = {"logprob_gap": 1.0, "probs_diff_mean": 0.03, "mean": 0.1, "prob_error": 1.1, "": 0.02}
@@ -67,6 +68,14 @@ def _spikes(chart: Chart, metric: Metric, rule: str, least: float, lasting_rise:
         )
         is_serious = (ratios[at] >= 100 and values[at] >= 5) or count >= max(5, len(values) // 20)
         yield chart.symptom(rule, "warning" if is_serious else "note", int(series.steps[at]), message)
+
+
+def away_from_teacher(chart: Chart) -> Iterator[Symptom]:
+    """A reward that is rising may rightly pull the policy away."""
+    rise = chart.rise("teacher_kl", factor=2, amount=0.1)
+    if rise and rise.lasts:
+        severity: Severity = "note" if chart.learns_from(rise.step) else "warning"
+        yield chart.symptom("teacher-kl-rises", severity, rise.step, f"{chart.named('teacher_kl')} {rise}.")
 
 
 def truncation(chart: Chart) -> Iterator[Symptom]:

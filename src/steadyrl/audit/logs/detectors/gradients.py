@@ -1,9 +1,11 @@
 """Whether there is anything to learn from: finite gradients, and groups whose rewards differ."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from steadyrl.audit.logs.detectors.advice import advice
 from steadyrl.audit.logs.detectors.chart import MIN_POINTS, Chart
 from steadyrl.audit.logs.detectors.curves import MIN_WINDOW, final_stretch
 from steadyrl.audit.logs.run import Series, Symptom
@@ -36,8 +38,20 @@ def no_signal(chart: Chart) -> Iterator[Symptom]:
         flat and (_dead(chart, flat, 1.0, "no-signal", "Every group's rewards are equal") or _mostly_flat(chart, flat)),
         gradient and _dead(chart, gradient, 0.0, "zero-gradient", "The gradient norm is zero"),
     ]
-    # After a collapse, these are only its consequences.
-    return (one for one in found if one and (one.severity == "error" or not chart.has_collapsed))
+    for symptom in (one for one in found if isinstance(one, Symptom)):
+        if chart.has_collapsed and symptom.severity != "error":  # it is only a consequence
+            continue
+        is_all_wrong = (
+            symptom.severity != "note" and not chart.has_collapsed and _is_all_wrong(chart, symptom.step or 0)
+        )
+        fix = f"{symptom.fix} {advice('all-wrong', chart.run.framework)}" if is_all_wrong else symptom.fix
+        yield replace(symptom, fix=fix)
+
+
+def _is_all_wrong(chart: Chart, step: int) -> bool:
+    reward = chart.run.series.get("reward")
+    values = reward.finite().where(reward.finite().steps >= step).values if reward else np.empty(0)
+    return len(values) > 0 and float(np.median(values)) <= 0
 
 
 def _dead(chart: Chart, series: Series, dead_value: float, rule: str, what: str) -> Symptom | None:

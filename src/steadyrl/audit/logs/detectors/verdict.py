@@ -27,7 +27,7 @@ def examine(run: LoggedRun) -> Examination:
     detectors = (
         *(gradients.nonfinite, gradients.no_signal, rewards.reward_falls, rewards.evaluation_falls),
         *(drift.entropy_explosion, drift.entropy_collapse, drift.spikes, drift.truncation, drift.runaway_length),
-        *(drift.mismatch, _missing),
+        *(drift.mismatch, drift.away_from_teacher, _missing),
     )
     with np.errstate(all="ignore"):
         chart = Chart(run)
@@ -48,8 +48,9 @@ def _missing(chart: Chart) -> Iterator[Symptom]:
     missing = [
         title + keys.get(metric, "").replace(f" ({metric})", "")
         for metric, title in TITLES.items()
-        if metric not in chart.run.series
+        if metric not in chart.run.series and metric != "teacher_kl"  # few runs have a teacher
     ]
     if missing and chart.run.series:
         message = f"Missing, and so not checked, since it was not logged: {', '.join(missing)}."
-        yield Symptom("missing-metrics", "note" if "reward" in chart.run.series else "warning", message)
+        has_objective = chart.run.series.keys() & {"reward", "teacher_kl"}
+        yield Symptom("missing-metrics", "note" if has_objective else "warning", message)
