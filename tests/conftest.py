@@ -59,3 +59,26 @@ def project(tmp_path):
         "run: {steps: 3, output: run}\n"
     )
     return folder / "recipe.yaml"
+
+
+@pytest.fixture(autouse=True)
+def _retries_do_not_wait(monkeypatch):
+    monkeypatch.setattr("steadyrl.tasks.rewards.retries.FIRST_WAIT_SECONDS", 0.001)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts stand-ins for vLLM."""
+    from tests.support.tiny import model_folder
+    from tests.support.vllm import StandIn
+
+    monkeypatch.setattr("steadyrl.inference.vllm.server.FIRST_WAIT_SECONDS", 0.001)
+    started = []
+
+    def start(folder=None, **options):
+        started.append(StandIn(folder or model_folder(), **options))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.close()

@@ -10,6 +10,7 @@ import yaml
 
 import steadyrl
 from steadyrl.core.errors import InputError
+from steadyrl.core.fields import flatten
 from steadyrl.core.plan import make_plan
 from steadyrl.core.recipe_file import load_recipe
 from tests.audit.test_cases import CASES
@@ -128,3 +129,93 @@ def test_sizes_that_are_unknown_are_asked_for():
     with pytest.raises(InputError, match="--var N=VALUE"):
         steadyrl.convert("run.sh")
     assert steadyrl.convert("run.sh", variables={"N": "512"}).recipe["batch"]["updates_per_step"] == 2
+
+
+VERL = {
+    "data": {"train_batch_size": 256},
+    "actor_rollout_ref": {"rollout": {"n": 4}},
+    "algorithm": {"adv_estimator": "grpo"},
+}
+TRL = {"num_generations": 4, "per_device_train_batch_size": 8}
+NEMO = {"grpo": {"num_prompts_per_step": 2, "num_generations_per_prompt": 4}, "policy": {"train_global_batch_size": 8}}
+TEACHER = "distillation.enabled=true distillation.teacher_models.teacher_model.model_path=org/big"
+
+
+@pytest.mark.parametrize(
+    ("framework", "config", "overrides", "expected"),
+    [
+        (
+            "trl",
+            TRL,
+            "multi_objective_aggregation=normalize_then_sum",
+            {"algorithm.aggregation": "normalize-then-sum", "algorithm.scaling": "batch"},
+        ),
+        ("trl", TRL, "reward_model_name_or_path=org/rm-0.6B", {"rewards": ["org/rm-0.6B"]}),
+        (
+            "verl",
+            VERL,
+            "algorithm.use_kl_in_reward=true",
+            {"algorithm.kl_in_reward": True, "algorithm.kl_coef": 0.001, "algorithm.kl_estimator": "k1"},
+        ),
+        (
+            "verl",
+            VERL,
+            "algorithm.use_kl_in_reward=true algorithm.kl_penalty=low_var_kl",
+            {"algorithm.kl_estimator": "k3"},
+        ),
+        (
+            "verl",
+            VERL,
+            "reward.reward_model.enable=true reward.reward_model.model_path=org/rm",
+            {"rewards": ["org/rm"]},
+        ),
+        (
+            "verl",
+            VERL,
+            f"{TEACHER} distillation.distillation_loss.distillation_loss_coef=0.5",
+            {"teacher.name": "org/big", "teacher.coef": 0.5, "teacher.use_rewards": True},
+        ),
+        (
+            "verl",
+            VERL,
+            f"{TEACHER} distillation.distillation_loss.use_task_rewards=false",
+            {"teacher.use_rewards": False},
+        ),
+        (
+            "verl",
+            VERL,
+            "algorithm.adv_estimator=gdpo algorithm.gdpo_reward_keys=[a,b] algorithm.gdpo_reward_weights=[1,2] "
+            "custom_reward_function.path=r.py",
+            {"algorithm.components.compute_score/b": 2, "algorithm.scaling": "batch"},
+        ),
+        (
+            "easyr1",
+            yaml.safe_load(EASYR1),
+            "algorithm.use_kl_loss=false",
+            {"algorithm.kl_in_reward": True, "algorithm.kl_coef": 0.01, "algorithm.kl_estimator": "k3"},
+        ),
+        ("nemo-rl", NEMO, "grpo.adv_estimator.name=gdpo", {"algorithm.aggregation": "normalize-then-sum"}),
+        (
+            "nemo-rl",
+            NEMO,
+            "grpo.adv_estimator.name=opd on_policy_distillation.teacher_model_by_agent_name.a=org/big",
+            {"teacher.name": "org/big", "teacher.use_rewards": False, "rewards": []},
+        ),
+        (
+            "nemo-rl",
+            NEMO,
+            "data.default.env_name=reward_model env.reward_model.model_name=org/rm",
+            {"rewards": ["org/rm"]},
+        ),
+    ],
+)
+def test_gdpo_a_kl_in_the_reward_a_reward_model_and_a_teacher_are_carried_over(framework, config, overrides, expected):
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    converted = steadyrl.convert(
+        "config.yaml", overrides.split(), framework=framework, devices=8 if framework == "verl" else 1
+    )
+    Path("recipe.yaml").write_text(converted.text)
+    recipe = load_recipe("recipe.yaml")
+    found = flatten(recipe.model_dump()) | {"rewards": [reward.function for reward in recipe.rewards]}
+    assert {key: found[key] for key in expected} == expected
+    assert {one.key for one in converted.not_carried}.isdisjoint(one.partition("=")[0] for one in overrides.split())

@@ -198,3 +198,16 @@ def test_a_file_that_is_no_models_config_is_refused(content):
 def test_an_absurd_size_has_no_estimate(key):
     assert checked(f"{key}={10**17}").plan["memory_gb"] is None
     assert [finding.rule for finding in checked(f"{key}={10**400}").findings] == ["invalid-value"]
+
+
+def test_a_teacher_a_reward_model_and_long_demonstrations_count():
+    CONFIGS["text"].save_pretrained("other")
+    other, small = Path("other").absolute(), ["model.lora=true", "run.devices=1", "memory.update_micro_batch=1"]
+    found = parts(checked(*small, f"teacher={other}", f"rewards=[{other}]"))
+    assert found["teacher"] == found["reward models"] == pytest.approx(7.62 * 2, abs=0.1)
+    assert parts(checked(*small, f"teacher={other}", "teacher.quantization=nf4"))["teacher"] < 6
+    assert checked("teacher=no/such-model").plan["memory_gb"] is None
+    Path("demos.jsonl").write_text(json.dumps({"prompt": "a", "completion": "word " * 50_000}))
+    warmed = checked(*small, "warm_start=demos.jsonl")
+    assert warmed.plan["memory_gb"] > 2 * checked(*small).plan["memory_gb"]
+    assert "1 step, each with 1 of 1 demonstration" in str(warmed.explanations[0].figures)

@@ -61,6 +61,7 @@ def test_the_gap_to_a_server_that_rounds_is_logged_and_corrected(serve):
     assert load_recipe("corrected/recipe.yaml").algorithm.importance_sampling == "token-truncate"
 
 
+@pytest.mark.slow
 def test_the_next_step_is_sampled_while_this_one_learns(serve):
     server, has_learned, overlapped = serve(), threading.Event(), []
     server.meddle = on_call(GENERATE, [3], lambda: overlapped.append(has_learned.wait(20)))
@@ -271,6 +272,7 @@ def test_a_url_with_a_secret_or_a_fault_is_refused(url):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_server_with_other_pixel_limits_is_told_the_right_ones(serve):
     folder = vision.vision_folder("qwen3_vl")
     sections = {"model": {"name": folder, "vision": {"max_pixels": 256}}}
@@ -328,10 +330,15 @@ def test_routes_and_fields_are_those_in_vllms_source(serve):
     for lora in (True, None):
         rows = [{"prompt": "look", "image": vision.picture(0)}]
         train(str(lora), ["run.steps=1"], vllm=server.url, model={"name": folder, "lora": lora}, data=rows)
-    assert len({route for _, route, _, _ in server.traffic}) == 12
+    train("taught", ["run.steps=1"], teacher={"server": server.url}, model={"name": folder}, data=rows)
+    assert len({route for _, route, _, _ in server.traffic}) == 13
     for method, route, body, reply in server.traffic:
         handler = handlers[method, route]
-        if route == GENERATE and not is_probe(body):
+        if route == "/detokenize":
+            shapes = {"DetokenizeRequest": body, "DetokenizeResponse": reply}
+        elif route == GENERATE and "choices" not in reply:
+            shapes = {"SamplingParams": body["sampling_params"], "GenerateTokensResponse": reply}
+        elif route == GENERATE and not is_probe(body):
             (choice, *_), entry = reply["choices"], reply["choices"][0]["logprobs"]["content"][0]
             shapes = {"GenerateRequest": body, "SamplingParams": body["sampling_params"]}
             shapes |= {"GenerateTokensResponse": reply, "GenerateTokensChoice": choice}

@@ -46,6 +46,7 @@ def one_update(family, size, monkeypatch, **memory):
     return logged, reference.distance(*applied, reference.gradient(stock))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize("memory", [{}, {"update_micro_batch": 1, "gradient_checkpointing": True}])
 @pytest.mark.parametrize(("size", "overflows"), [(1e-6, False), (1e5, True)])

@@ -154,3 +154,17 @@ def test_the_advice_names_real_keys(column, name):
 def test_real_logs(file, expected):
     for found, (verdict, earliest, latest) in zip(steadyrl.diagnose(REAL_LOGS / file), expected, strict=True):
         assert found.verdict == verdict and earliest <= (found.onset_step or 0) <= latest
+
+
+@pytest.mark.parametrize("reward", [0.0, 1.0])
+def test_a_warm_start_is_suggested_only_where_every_answer_is_wrong(reward):
+    run = as_run({"reward": np.full(20, reward), "no_signal": np.ones(20)})
+    (symptom,) = (one for one in examine(run).symptoms if one.rule == "no-signal")
+    assert ("warm start" in symptom.fix) == (reward == 0)
+
+
+def test_a_policy_that_leaves_its_teacher_is_found_at_that_step():
+    run = healthy(start=0.5, end=0.5) | {"teacher_kl": np.linspace(0.8, 0.2, 200)}
+    assert alarms(run) == {}
+    run["teacher_kl"][149:] = 2
+    assert alarms(run) == {"teacher-kl-rises": pytest.approx(150, abs=2)}

@@ -154,6 +154,7 @@ def test_reward_functions_see_the_transcript_and_add_to_the_environments():
         assert (episode.rewards, episode.reward) == ({"env": 0.5, "length": 12}, 12.5)
 
 
+@pytest.mark.slow
 def test_a_group_starts_alike_and_steps_at_the_same_time():
     everyone = threading.Barrier(4, timeout=20)
 
@@ -189,6 +190,7 @@ class Flaky:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

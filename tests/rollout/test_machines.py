@@ -176,6 +176,7 @@ class Dice:
         return Observation(f"{random.random()} {choice(range(1000))} {np.random.randint(1000)}")
 
 
+@pytest.mark.slow
 def test_an_environment_from_python_is_seeded_as_one_in_a_process_is():
     seen, before = [], (random.getstate(), random.random, np.random.randint)
     for isolate in (False, True):

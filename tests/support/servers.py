@@ -12,16 +12,18 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def serving(script, port=None):
     """Yields its URL."""
     port = port or free_port()
     with subprocess.Popen([sys.executable, script, str(port)]) as process:
         try:
-            while process.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
+            while process.poll() is None and not is_listening(port):
                 time.sleep(0.05)
             assert process.poll() is None
             yield f"http://127.0.0.1:{port}"

@@ -16,6 +16,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import peft
 import torch
 import transformers
@@ -89,9 +90,12 @@ class StandIn:
         return 200, reply
 
     def _route(self, method, route, body):
-        match method, route if self.dev_mode or route.startswith("/v1") else None:
+        match method, route if self.dev_mode or route.startswith(("/v1", "/inference", "/detokenize")) else None:
             case "GET", "/v1/models":
-                return {"data": [{"id": name} for name in ("served", *self.adapters)]}
+                context = self.config["max_model_len"]
+                return {"data": [{"id": name, "max_model_len": context} for name in ("served", *self.adapters)]}
+            case "POST", "/detokenize":
+                return {"prompt": transformers.AutoTokenizer.from_pretrained(self.folder).decode(body["tokens"])}
             case "GET", "/server_info":
                 config = {"model_config": self.config, "lora_config": self.lora_config}
                 config["scheduler_config"] = {"max_num_seqs": self.max_num_seqs}
@@ -136,14 +140,26 @@ class StandIn:
         settings = DEFAULTS | body["sampling_params"]
         if (model := {"served": self.model, **self.adapters}.get(body["model"])) is None:
             raise Rejected(404, "The model does not exist.")
-        if (settings["temperature"] == 0 and settings["n"] > 1) or settings["logprobs"] > self.config["max_logprobs"]:
+        if (settings["temperature"] == 0 and settings["n"] > 1) or settings.get("logprobs", 0) > self.config[
+            "max_logprobs"
+        ]:
             raise Rejected(400, "n or logprobs is too large")
         if settings["n"] > self.max_num_seqs or (settings.get("stop") and not settings["detokenize"]):
             raise Rejected(400, "n is above max_num_seqs, or stop strings come without detokenize")
         ids, pixels = self._expanded(body["token_ids"], body.get("content_parts") or ())
+        if "prompt_logprob_token_ids" in settings:
+            return {"prompt_token_ids": ids, "prompt_token_id_logprobs": self._scored(model, ids, pixels, settings)}
         model = self.cache.setdefault((body["model"], tuple(ids)), model)
         choices = [self._choice(model, ids, pixels, settings, index) for index in range(settings["n"])]
         return {"choices": choices[::-1], "prompt_token_ids": ids if body.get("return_token_ids") else None}
+
+    def _scored(self, model, ids, pixels, settings):
+        """Row i holds the raw log-probs of its ids as the token after prompt_logprob_start + i."""
+        start, rows = settings.get("prompt_logprob_start") or 0, torch.tensor(settings["prompt_logprob_token_ids"])
+        if len(rows) != len(ids) - 1 - start:
+            raise Rejected(400, "prompt_logprob_token_ids has the wrong number of rows")
+        np.save(saved := io.BytesIO(), self._logits(model, ids, pixels)[start:-1].log_softmax(-1).gather(1, rows))
+        return base64.b64encode(saved.getvalue()).decode()
 
     def _expanded(self, ids, parts):
         if not parts:
@@ -170,7 +186,7 @@ class StandIn:
             return not stops.isdisjoint(ids) or any(stop in tokenizer.decode(ids) for stop in settings.get("stop", ()))
 
         while len(ids) < room and not has_stopped():
-            logprobs = _processed(self._logits(model, prompt + ids, pixels), settings).log_softmax(-1)
+            logprobs = _processed(self._logits(model, prompt + ids, pixels)[-1], settings).log_softmax(-1)
             drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)
             ids.append(int(drawn if settings["temperature"] else logprobs.argmax()))
             top = [_entry(logprobs, int(token)) for token in logprobs.topk(settings["logprobs"]).indices]
@@ -190,7 +206,7 @@ class StandIn:
         for part in model.modules():
             if hasattr(part, "rope_deltas"):
                 part.rope_deltas = None
-        return model(input_ids=ids, use_cache=False, **pixels).logits[0, -1].float()
+        return model(input_ids=ids, use_cache=False, **pixels).logits[0].float()
 
 
 def _entry(logprobs, token):

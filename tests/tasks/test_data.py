@@ -146,6 +146,7 @@ def test_bad_templates(template, message):
         messages({"prompt": "a"}, template=template)
 
 
+@pytest.mark.slow
 def test_rows_are_not_held_in_memory():
     Path("big.jsonl").write_text((json.dumps({"prompt": "x" * 1000}) + "\n") * 10_000)
     tracemalloc.start()

@@ -201,6 +201,7 @@ def test_a_real_page_is_won_by_clicking_typing_and_keys(monkeypatch):
         env.close()
 
 
+@pytest.mark.slow
 @needs_browser
 def test_real_episodes_make_an_update_and_leave_no_browser_behind():
     before = set(psutil.Process().children(recursive=True))

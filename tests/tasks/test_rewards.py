@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 
@@ -236,6 +238,65 @@ def test_after_a_failure_the_remaining_samples_are_scored_together():
         return [len(text) / max(map(len, completions)) for text in completions]
 
     assert totals([{"function": relative, "on_error": "skip"}]) == [1 / 3, 2 / 3, 1, None]
+
+
+def failing_at(*numbers):
+    """Returns the list of its calls, and a function that counts one and raises at these numbers."""
+    calls = []
+
+    def count(what):
+        calls.append(what)
+        if len(calls) in numbers:
+            raise OSError("429 Too Many Requests")
+
+    return calls, count
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+def test_a_failure_that_passes_costs_one_more_call_and_nothing_else(on_error):
+    findings, (calls, count) = [], failing_at(1)
+
+    def judge(completions):
+        count(completions)
+        return list(map(len, completions))
+
+    assert totals([{"function": judge, "on_error": on_error}], notify=findings.append) == [1, 2, 3, 3]
+    assert calls == [["a", "bb", "ccc", "bad"]] * 2 and findings == []
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_of_one_completion_is_called_again_only_for_the_one_that_failed(is_async):
+    calls, count = failing_at(2, 5)
+
+    def plain(completion):
+        count(completion)
+        return len(completion)
+
+    async def awaited(completion):
+        return plain(completion)
+
+    assert totals([awaited if is_async else plain]) == [1, 2, 3, 3]
+    assert calls == ["a", "bb", "ccc", "bad", "bb", "bb"]
+
+
+def test_retries_wait_longer_each_time_or_as_the_server_asks_and_then_give_up(monkeypatch):
+    waits = []
+    monkeypatch.setattr("steadyrl.tasks.rewards.retries.time", SimpleNamespace(sleep=waits.append))
+
+    def judge(completion):
+        if completion == "bad":
+            response = httpx.Response(429, headers={"Retry-After": "7"} if len(waits) == 2 else {})
+            raise httpx.HTTPStatusError("429", request=None, response=response)
+        return 1
+
+    with pytest.raises(RunError, match=r"(?s)raised HTTPStatusError: 429.*'bad'"):
+        score([judge])
+    assert waits == [0.001, 0.002, 7]
+
+
+def test_a_run_goes_on_if_the_reward_recovers_while_the_sample_at_fault_is_looked_for():
+    _, count = failing_at(1)
+    assert totals([{"function": lambda completions: count(0) or [1] * len(completions), "retries": 0}]) == [1] * 4
 
 
 def test_a_blocking_async_reward_is_blamed_for_the_right_sample():

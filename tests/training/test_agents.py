@@ -104,6 +104,7 @@ def test_no_command_succeeds_on_an_environment_that_always_fails(project, comman
         command(project, env=broken, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_multi_turn_task_is_learned():
     """The reward comes only after the second turn, and needs a letter from the first half in both."""
 

@@ -150,7 +150,7 @@ def test_a_dead_judge_costs_a_bounded_number_of_calls_and_then_stops_the_run():
     sizes = {"batch": {"prompts_per_step": 5, "group_size": 8}, "run": {"steps": 99}}
     with pytest.raises(steadyrl.RunError, match=r"(?s)scored nothing in 5 calls.*Step 4 is saved"):
         train(rewards=[{"function": judge, "on_error": "skip"}], **sizes)
-    assert len(calls) == 5 * (1 + 3 + 3 * 3)
+    assert len(calls) == 5 * (1 + 3 + 3 + 3 * 3), "the call, its retries, three groups, and three samples of each"
 
 
 @pytest.mark.parametrize(("updates", "saved"), [(1, "Step 3 is saved"), (2, "No step is saved")])

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from steadyrl.backends.config import BackendConfig
-from steadyrl.backends.teacher import ServedTeacher, Teacher
+from steadyrl.backends.teacher import ServedTeacher, TeacherModel
 from steadyrl.core.episodes import Turn
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
@@ -31,7 +31,9 @@ def make_engine(config: BackendConfig, policy: Policy) -> Engine:
 class Backend(ABC):
     updater: Updater  # TRL's backend has none, and takes no vLLM, warm start or teacher
 
-    def __init__(self, config: BackendConfig, policy: Policy, engine: Engine, teacher: Teacher | None = None) -> None:
+    def __init__(
+        self, config: BackendConfig, policy: Policy, engine: Engine, teacher: TeacherModel | None = None
+    ) -> None:
         self.config, self.policy, self.engine = config, policy, engine
         self.teacher = ServedTeacher(config.teacher_server) if config.teacher_server else teacher
         self.updates = UpdateCounter(config.recipe, config.plan, policy.network.compute_dtype, config.notify)

@@ -19,7 +19,7 @@ from steadyrl.model.network import Network
 from steadyrl.model.teacher_info import about_the_teacher, teacher_spec
 
 
-class Teacher(Protocol):
+class TeacherModel(Protocol):
     def logprobs(self, samples: Sequence[Sample]) -> Logprobs: ...
 
 

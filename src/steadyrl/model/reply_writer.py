@@ -52,10 +52,12 @@ class ReplyWriter:
             raise ValueError(f"the chat template refuses a reply: {first_line(error)}") from None
         is_continued = whole.startswith(self._prompt)
         text = whole[len(self._prompt if is_continued else _shared_start(self._header, whole)) :]
-        thinking, closing, _ = text_of(reply).rpartition(_CLOSING)
+        thinking, closing, answer = text_of(reply).rpartition(_CLOSING)
         thinking = thinking.lstrip().removeprefix(_OPENING) or reply.get("reasoning_content", "")
         if thinking.strip() and self._prompt.rstrip().endswith(_CLOSING):
             raise ValueError("a reply thinks, and the prompt turns thinking off. Check data.chat_template_args")
+        if closing and text.count(_CLOSING) > text_of(reply).count(_CLOSING):  # the template wants the two apart
+            return self._rendered({**reply, "content": answer.lstrip(), "reasoning_content": thinking.strip()})
         if not self._prompt.rstrip().endswith(_OPENING):
             return f"{_OPENING}{thinking}{_CLOSING}{text}" if closing and _CLOSING not in text else text
         if text.lstrip().startswith(_OPENING):

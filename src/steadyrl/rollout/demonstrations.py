@@ -9,6 +9,7 @@ from steadyrl.model.reply_writer import ReplyWriter
 from steadyrl.rollout.groups import as_first_shown
 from steadyrl.rollout.tools import RolloutTools
 from steadyrl.tasks.agents.tool_state import row_tools
+from steadyrl.tasks.agents.tools import RESULT_PREFIX
 from steadyrl.tasks.demonstrations import AS_SHOWN, BLANK, Demonstration, count_images, has_wording
 
 
@@ -69,7 +70,12 @@ class DemonstrationPlayer:
             raise ValueError("it has several turns, and env.context is fresh. Write a row for each turn")
 
     def _as_observed(self, message: Message) -> Message:
-        message = {"role": "user", "content": message["content"]} if self._is_text_env else message
+        """An environment that reads text answers as the user."""
+        if self._is_text_env:
+            content = message["content"]
+            is_bare_result = message["role"] == "tool" and not self._tools.env.spec.name and isinstance(content, str)
+            content = RESULT_PREFIX + content.removeprefix(RESULT_PREFIX) if is_bare_result else content
+            message = {"role": "user", "content": content}
         return self._chat.defused(message) if self._tools.pool else message
 
     def _next_prompt(self, turn: Turn, before: Task, grown: Task, added: Sequence[Message], images: Images) -> Prompt:

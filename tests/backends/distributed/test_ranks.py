@@ -155,6 +155,7 @@ def test_an_overflow_in_float16_is_repeated_on_all_ranks():
         assert line["overflows"] > 0 and line["grad_norm"] == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_rank_holds_only_its_shard_and_gathers_once_to_sample():
     folder = model_folder()
 
@@ -190,6 +191,7 @@ def test_a_rank_holds_only_its_shard_and_gathers_once_to_sample():
     on_ranks(2, count)
 
 
+@pytest.mark.slow
 def test_bfloat16_shards_learn_what_one_process_does_up_to_its_rounding():
     """With an epsilon far above the gradient, an update is a multiple of the gradient."""
     sections = {"sampling": {"max_new_tokens": 1}, "batch": {"group_size": 16}, "run": {"steps": 1}}

@@ -115,6 +115,7 @@ def test_the_derived_config_makes_the_plans_counts_on_an_untouched_trainer(batch
     assert trainer.state.global_step == 2 * plan.updates_per_step
 
 
+@pytest.mark.slow
 def test_a_run_on_trl_resumes_to_the_same_weights():
     options = ["run.trainer=trl", "batch.updates_per_step=2", "algorithm.kl_coef=0.1"]
     whole = train("whole", options)

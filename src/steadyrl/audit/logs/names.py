@@ -20,7 +20,7 @@ TITLES: dict[Metric, str] = {  # of those that are checked and drawn
     "truncated": "truncated share",
     "no_signal": "no-signal share",
     "mismatch": "sampler mismatch",
-    "teacher_kl": "KL to the teacher",
+    "teacher_kl": "teacher KL",
 }
 # In order of preference. A name that only one framework uses also tells whose log this is.
 NAMES: dict[str, dict[Metric, str]] = {

@@ -14,6 +14,8 @@ from steadyrl.tasks.agents.toolbox import Tool, ToolUnreachable, by_name, call_t
 from steadyrl.tasks.awaiting import on_own_loop
 from steadyrl.tasks.placeholders import listed
 
+RESULT_PREFIX = "Result: "
+
 
 class ToolEnv:
     def __init__(self, tools: Sequence[Tool], servers: McpTools | None = None) -> None:
@@ -63,7 +65,7 @@ class ToolEnv:
         if hasattr(result, "getpixel"):
             return Observation(image=result)
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return Observation(f"Result: {text}")
+        return Observation(RESULT_PREFIX + text)
 
     def close(self) -> None:
         self._servers.close()

@@ -29,8 +29,8 @@ _PASSING_STATUSES = (408, 409, 429)  # and every 5xx
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-class Judge:
-    """A Runner. Each request has its own deadline and retries, so one that fails never repeats the others."""
+class JudgeRunner:
+    """Each request has its own deadline and retries, so one that fails never repeats the others."""
 
     needs_main_thread = False
 

@@ -53,7 +53,7 @@ def read_scores(answer: str, replies: int, ranks: bool) -> list[Score]:
     verdicts = [one for one in _json_objects(final_part) if key in one]
     if not verdicts:
         raise ValueError(f'it holds no JSON object with "{key}"')
-    if any(one[key] != verdicts[0][key] for one in verdicts):  # one may be quoted from the reply
+    if any(one[key] != verdicts[0][key] for one in verdicts[1:]):  # one may be quoted from the reply
         raise ValueError(f'it holds several JSON objects with "{key}"')
     if not ranks:
         return [_score(verdicts[0])]

@@ -86,9 +86,9 @@ class Scorer:
             if spec.function.startswith(FROM_PYTHON) and spec.function not in objects:
                 raise InputError("it came from Python. Pass it again, or name it as file.py:function.")
             if spec.function == JUDGE:
-                from steadyrl.tasks.rewards.judge import Judge
+                from steadyrl.tasks.rewards.judge import JudgeRunner
 
-                return StartedReward(spec, Judge(spec, self._answer_column, self._seed))
+                return StartedReward(spec, JudgeRunner(spec, self._answer_column, self._seed))
             if spec.is_model and self._load_model:
                 return StartedReward(spec, self._load_model(spec, recipe, objects, self._notify))
             return StartedReward(spec, start_runner(spec, objects.get(spec.function), self._answer_column))

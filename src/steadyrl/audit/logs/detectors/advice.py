@@ -45,7 +45,7 @@ KEYS: dict[str, tuple[str | None, ...]] = {
         *("algorithm.dynamic_sampling", None, "algorithm.filter_groups.enable", "algorithm.online_filtering"),
         *("grpo.use_dynamic_sampling", None),
     ),
-    "warm_start": ("warm_start.data", "SFTTrainer", *["SFT"] * 4),
+    "warm_start": ("warm_start.data", *[None] * 5),
     "correction": (
         *(
             "algorithm.importance_sampling",
@@ -78,7 +78,8 @@ _ADVICE = {
         "Turn on {filter}.",
     ),
     "all-wrong": (
-        "If no answer is ever right, give the model a warm start on a few demonstrations first ({warm_start}).",
+        "If no answer is ever right, give the model a warm start first: supervised training on a few right answers.",
+        "Name them in {warm_start}.",
     ),
     "teacher-kl-rises": ("Lower {lr}.", "If rewards pull the other way, raise the teacher's weight, or lower theirs."),
     "dead": (
