@@ -194,6 +194,12 @@ TEACHER = "distillation.enabled=true distillation.teacher_models.teacher_model.m
             "algorithm.use_kl_loss=false",
             {"algorithm.kl_in_reward": True, "algorithm.kl_coef": 0.01, "algorithm.kl_estimator": "k3"},
         ),
+        (
+            None,
+            {"distillation": NEMO["grpo"], "policy": NEMO["policy"]},
+            "teacher.model_name=org/big",
+            {"teacher.name": "org/big", "batch.group_size": 4, "batch.prompts_per_step": 2},
+        ),
         ("nemo-rl", NEMO, "grpo.adv_estimator.name=gdpo", {"algorithm.aggregation": "normalize-then-sum"}),
         (
             "nemo-rl",

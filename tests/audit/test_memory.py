@@ -209,5 +209,7 @@ def test_a_teacher_a_reward_model_and_long_demonstrations_count():
     assert checked("teacher=no/such-model").plan["memory_gb"] is None
     Path("demos.jsonl").write_text(json.dumps({"prompt": "a", "completion": "word " * 50_000}))
     warmed = checked(*small, "warm_start=demos.jsonl")
-    assert warmed.plan["memory_gb"] > 2 * checked(*small).plan["memory_gb"]
+    assert warmed.plan["memory_gb"] > checked(*small).plan["memory_gb"] + 20
     assert "1 step, each with 1 of 1 demonstration" in str(warmed.explanations[0].figures)
+    Path("demos.jsonl").write_text(json.dumps({"conversations": []}))
+    assert "demos.jsonl:1: a demonstration needs" in checked("warm_start=demos.jsonl").findings[0].message

@@ -6,7 +6,9 @@ import torch
 import trl
 
 import steadyrl
+from steadyrl.core.episodes import Episode, Play
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.learning.advantages import normalized_rewards
 from tests.support import reference
 from tests.support.runs import metrics, read_lines
 from tests.support.tiny import ROWS, Recorder, make_recipe, make_tokenizer, model_folder, stock_model, train
@@ -49,7 +51,7 @@ def test_gdpo_equals_trls_aggregation_by_preset_by_config_and_by_components():
     train("parts", ["run.steps=1"], algorithm=algorithm, rewards=[{"function": constant(parts), "name": "f"}])
     for folder in ("preset", "trl", "parts"):
         assert logged_advantages(folder) == pytest.approx(theirs.tolist(), abs=1e-5)
-    with pytest.raises(RunError, match="components has f/d, which that reward lacks"):
+    with pytest.raises(RunError, match="components has f/d, which that reward has not given"):
         algorithm = {"preset": "gdpo", "components": {"f/d": 1}}
         train("wrong", algorithm=algorithm, rewards=[{"function": constant(parts), "name": "f"}])
 
@@ -65,6 +67,21 @@ def test_under_gdpo_equal_rewards_teach_nothing_and_verify_checks_the_formula():
     }
     checks = steadyrl.verify(algorithm="gdpo", rewards=rewards, quiet=True, **sections).checks
     assert {check.name: check.ok for check in checks}["gdpo-advantages"]
+
+
+def test_under_gdpo_a_crash_is_punished_whatever_the_weights_signs():
+    recipe = make_recipe(algorithm="gdpo", rewards=["exact_match", {"function": "format", "weight": -2}])
+    played = [Episode((), "", 1 - 2 * bad, {"exact_match": 1, "format": bad}) for bad in (0, 0, 0.1)]
+    best, _, worse, crashed = normalized_rewards([*played, Episode((), "", -1, play=Play("", (), "crashed"))], recipe)
+    assert best > worse > crashed
+
+
+def test_a_component_that_some_steps_lack_stops_nothing_and_its_name_may_hold_a_dot():
+    def score(completion, answer):
+        return {"score": 0, "a.b": len(completion)} | ({"rare": 1} if answer == "sea" else {})
+
+    train(overrides=["algorithm.components={score/a.b: 1, score/rare: 1}"], algorithm="gdpo", rewards=[score])
+    assert {"rewards/score/rare" in line for line in metrics("run")} == {True, False}
 
 
 @pytest.mark.parametrize(("estimator", "memory"), [(None, {}), ("k3", {"experience_micro_batch": 1})])

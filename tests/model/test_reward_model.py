@@ -8,8 +8,10 @@ import trl
 
 import steadyrl
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.model.reward_model import RewardModel
 from tests.support.talkers import byte_tokenizer, one_step, saved, text_model
 from tests.support.tiny import ROWS, Recorder, make_tokenizer, model_folder, stock_model, train
+from tests.tasks.test_rewards import score
 
 OWN_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
 
@@ -86,6 +88,19 @@ def test_what_would_give_meaningless_scores_is_refused():
         scored(classifier()[0])
     with pytest.raises(RunError, match="reads 1 to 10 tokens, and the conversation has"):
         one_step(str(model_folder()), rewards=[saved(*classifier(max_position_embeddings=10), "short")])
+
+
+def test_an_encoder_takes_a_pair_and_only_what_its_positions_hold():
+    tokenizer = byte_tokenizer(None, ["<pad>"], pad_token="<pad>", sep_token="<|im_end|>")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.RobertaConfig(**sizes, vocab_size=300, num_labels=1, max_position_embeddings=12)
+    reward = {
+        "function": transformers.RobertaForSequenceClassification(config),
+        "tokenizer": tokenizer,
+        "on_error": "skip",
+    }
+    episodes = score([reward], rows=[{"prompt": "12345678"}] * 2, load_model=RewardModel)
+    assert [episode.reward is None for episode in episodes] == [False, False, True, True]
 
 
 def test_verify_finds_a_model_whose_scores_depend_on_the_batch():

@@ -180,6 +180,16 @@ def test_every_form_of_a_row_gives_the_prompt_of_the_task_and_one_end_of_turn():
     assert played("demos.csv", data=data) == [[(prompt, "42<|im_end|>")]]
 
 
+def test_a_templates_words_inside_a_question_and_json_in_an_answer_are_only_text():
+    answer = '[{"from": "paris", "role": "ceo"}]'
+    rows = (
+        {"messages": [{"role": "user", "content": "x = 2, so x+1"}, says(answer)]},
+        {"prompt": "x = 2, so x+1", "completion": answer},
+    )
+    for ((prompt, reply),) in played(*rows, data={"train": ROWS, "template": "{{ content }} ="}):
+        assert "x+1 =<|im_end|>" in prompt and reply == f"{answer}<|im_end|>"
+
+
 def test_only_the_replies_that_are_meant_are_trained():
     rows = [
         {"messages": [says("Welcome"), ASKED, says("bad", weight=0), ASKED, says("good")]},
@@ -208,9 +218,9 @@ def test_an_env_that_reads_text_words_a_prompt_once_and_shows_results_as_it_does
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "hi"}, "the row has prompt. A demonstration has `messages`, or"),
-        ({"prompt": "hi", "completion": ""}, "none may be empty"),
-        ({"conversations": [{"from": "human", "value": "hi"}]}, "the row has conversations"),
+        ({"prompt": "hi"}, "needs `messages`, or `prompt` and `completion`"),
+        ({"prompt": "hi", "completion": ""}, "this row fills are: prompt"),
+        ({"conversations": [{"from": "human", "value": "hi"}]}, "fills are: conversations"),
         ({"messages": "hi"}, "should be a list of messages"),
         ({"messages": [ASKED]}, "nothing to learn"),
         ({"messages": [ASKED, {"role": "bot", "content": "a"}]}, "message 2 is"),
@@ -219,6 +229,7 @@ def test_an_env_that_reads_text_words_a_prompt_once_and_shows_results_as_it_does
         ({"messages": [ASKED, says("a", weight=0.5)]}, "weight of 0.5"),
         ({"messages": [ASKED, says("a<|im_end|>b")]}, r"holds <\|im_end\|>"),
         ({"messages": [ASKED, says("a", reasoning_content="hm")]}, "leaves 'hm' out"),
+        ({"messages": [ASKED, says("a\ud83d")]}, "surrogates not allowed"),
         ({"messages": [ASKED, CALL]}, "leaves 'add' out"),
         ({"messages": [ASKED, says("", tool_calls=[{"name": "add", "arguments": "{"}])]}, "should look like"),
         ({"messages": [ASKED, says([{"type": "image"}])]}, "holds an image"),
@@ -230,6 +241,19 @@ def test_a_bad_demonstration_is_refused_with_its_row(row, message):
     Path("demos.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n" + json.dumps(row))
     with pytest.raises(InputError, match=rf"demos\.jsonl:2: .*{message}"):
         played("demos.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("env", "reply", "message"),
+    [
+        ({"tools": [add]}, says("sum(1)"), "calls sum, which is none of the tools"),
+        ({"tools": [add]}, CALL, "reads calls as text"),
+        ({"tools": [add], "tool_format": "native"}, says("", tool_calls=[{"name": "sum"}]), "calls sum, which is none"),
+    ],
+)
+def test_a_call_that_no_episode_could_make_is_refused(env, reply, message):
+    with pytest.raises(InputError, match=message):
+        played({"messages": [ASKED, reply, {"role": "tool", "content": "2"}, says("2")]}, env=env, template="qwen2_5")
 
 
 def test_long_demonstrations_are_dropped_on_request_and_warned_of():

@@ -23,7 +23,7 @@ ROWS = [{"prompt": "first", "answer": "a"}, {"prompt": "second", "answer": "ccc"
 TEXTS = [["a", "bb"], ["ccc", "bad"]]
 
 
-def score(rewards, source=None, rows=ROWS, notify=print, **data):
+def score(rewards, source=None, rows=ROWS, notify=print, load_model=None, **data):
     """The scored episodes of two groups of two."""
     if source:
         Path("rewards.py").write_text(textwrap.dedent(source))
@@ -33,7 +33,7 @@ def score(rewards, source=None, rows=ROWS, notify=print, **data):
         Group(task, tuple(Episode((Turn(Prompt("", (0,)), (5,) * len(t), (0.0,) * len(t), "stop"),), t) for t in texts))
         for task, texts in zip(tasks, TEXTS, strict=True)
     ]
-    with closing(Scorer(job.recipe, job.objects, notify)) as scorer:
+    with closing(Scorer(job.recipe, job.objects, notify, load_model)) as scorer:
         scorer.admit(tasks, "the data")
         return [episode for group in scorer.score(groups, 3, 10, {}) for episode in group.episodes]
 
@@ -292,6 +292,7 @@ def test_retries_wait_longer_each_time_or_as_the_server_asks_and_then_give_up(mo
     with pytest.raises(RunError, match=r"(?s)raised HTTPStatusError: 429.*'bad'"):
         score([judge])
     assert waits == [0.001, 0.002, 7]
+    assert totals([{"function": lambda completion: 1 / 0, "on_error": "skip"}]) == [None] * 4 and len(waits) == 3
 
 
 def test_a_run_goes_on_if_the_reward_recovers_while_the_sample_at_fault_is_looked_for():

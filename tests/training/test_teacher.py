@@ -92,6 +92,7 @@ def test_a_policy_agrees_with_itself_under_any_filter_and_not_with_another(sampl
 def test_rewards_may_only_measure():
     train("measured", teacher={"name": teacher_folder(), "use_rewards": False}, data={"train": ROWS, "eval": ROWS})
     train("without", teacher=teacher_folder(), rewards=[])
+    assert steadyrl.evaluate("measured", ["batch.group_size=1"], data={"eval": ROWS}, rewards=[varied]).tasks == 5
     assert largest_difference("measured/final", "without/final") == 0
     assert metrics("measured")[0]["reward"] > 0 and metrics("without")[0]["reward"] is None
 
@@ -126,7 +127,7 @@ def test_an_adapter_resumes_bit_for_bit_and_not_with_another_teacher():
 
 
 def test_a_run_folder_or_an_adapter_is_a_teacher():
-    train("first", ["optimizer.lr=0.03"], model={"lora": {"rank": 2}})
+    train("first", ["optimizer.lr=0.03", "model.export=adapter"], model={"lora": {"rank": 2}})
     train("a", ["run.steps=1"], teacher="first")
     train("b", ["run.steps=1"], teacher={"name": str(model_folder()), "adapter": "first/checkpoints/step-000003"})
     assert metrics("a")[0]["teacher_kl"] == pytest.approx(metrics("b")[0]["teacher_kl"], abs=1e-5) != pytest.approx(0)

@@ -101,8 +101,16 @@ def test_a_stop_or_a_failure_in_the_warm_start_loses_no_step():
     assert [path.name for path in Path("run/checkpoints").glob("warm*")] == ["warm-start-000004"]
 
 
-def test_a_warm_start_cannot_be_added_to_a_run_that_is_under_way():
-    train()
+def test_a_warm_start_that_diverges_is_reported_by_the_run_and_by_diagnose():
+    seen = Recorder()
+    train(warm_start=WARM | {"lr": 5}, callbacks=[seen])
+    assert seen.messages("warm-start-diverged")
+    assert "warm-start-diverged" in {finding.rule for finding in steadyrl.diagnose("run")[0].findings}
+
+
+@pytest.mark.parametrize("before", [None, WARM | {"steps": 2}])
+def test_a_warm_start_cannot_be_added_or_changed_once_rl_is_under_way(before):
+    train(warm_start=before)
     with pytest.raises(InputError, match="past the point where a warm start runs"):
         train("run", ["run.steps=4"], warm_start=WARM, resume=True, allow_changes=True)
 

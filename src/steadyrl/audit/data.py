@@ -54,14 +54,14 @@ def count_rows(sheet: Sheet, keys: DataKeys) -> Counted | None:
 
 
 def count_demonstrations(recipe: Recipe, folders: Iterable[str]) -> CountedDemonstrations | None:
-    """Only `verify` and `train` check the rows themselves, since that takes the model's template."""
-    from steadyrl.tasks.demonstrations import read_demonstration_rows
+    """Raises InputError for a row of the wrong form. What depends on the model is left to `verify` and `train`."""
+    from steadyrl.tasks.demonstrations import read_demonstration_rows, split_row
 
     path = _at_hand(recipe.warm_start and recipe.warm_start.data, folders)
     if path is None or path.stat().st_size > MAX_SCANNED_BYTES:
         return None
     rows = read_demonstration_rows(str(path.absolute()), recipe.data, {})
-    lengths = [sum(_characters(row.values.get(name)) for name in ("messages", "prompt", "completion")) for row in rows]
+    lengths = [_characters(list(split_row(row, recipe.data))) for row in rows]
     return CountedDemonstrations(len(lengths), max(lengths)) if lengths else None
 
 

@@ -51,7 +51,7 @@ def _no_secrets(args: dict[str, Any]) -> dict[str, Any]:
     if key := next((key for key in flatten(args) if names_a_secret(key.rpartition(".")[2])), None):
         raise ValueError(
             f"args.{key} looks like a secret, and the recipe is saved with the run. "
-            "Read it from an environment variable inside your code"
+            "Read it from an environment variable inside your code. The built-in judge reads JUDGE_API_KEY"
         )
     return args
 

@@ -11,6 +11,7 @@ from steadyrl.core.conflicts import conflicts
 from steadyrl.core.errors import InputError, did_you_mean
 from steadyrl.core.findings import Finding, Refusal
 from steadyrl.core.imitation import Teacher, WarmStart
+from steadyrl.core.judge import JUDGE
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.text import counted
 
@@ -153,6 +154,7 @@ def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Ref
     algorithm, batch, sampling = recipe.algorithm, recipe.batch, recipe.sampling
     _, rollouts, updates = _step_sizes(recipe, tasks)
     budget, names = batch.max_prompts_per_step, list(recipe.reward_weights)
+    uses_rewards = trains and recipe.learns_from_rewards
     chosen = [("eval.pass_on", recipe.eval.pass_on), ("algorithm.filter_reward", algorithm.filter_reward)]
     chosen += [("algorithm.components", name) for name in algorithm.components]
     rules = [
@@ -178,13 +180,13 @@ def impossibilities(recipe: Recipe, tasks: int, trains: bool = True) -> list[Ref
             "Raise it.",
         ),
         (
-            batch.group_size == 1 and algorithm.compares_within_groups and recipe.learns_from_rewards,
+            batch.group_size == 1 and algorithm.compares_within_groups and uses_rewards,
             ("group-too-small", "batch.group_size"),
             "batch.group_size is 1, but this algorithm compares the rollouts of a group, so nothing would be learned.",
             "Set it to 2 or more, or use the reinforce++ or remax preset.",
         ),
         (
-            rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling) and recipe.learns_from_rewards,
+            rollouts == 1 and "batch" in (algorithm.baseline, algorithm.scaling) and uses_rewards,
             ("group-too-small", "batch.group_size"),
             "A step holds 1 rollout, which has nothing to be compared with.",
             "Raise batch.group_size.",
@@ -337,6 +339,22 @@ def _surprises(recipe: Recipe, tasks: int, rollouts: int, steps: int, epochs_per
             "nothing-to-evaluate",
             "data.eval is set, but without rewards its answers are only logged, and get no score.",
             "Add a reward. With teacher.use_rewards: false, it is measured and not trained on.",
+        ),
+        (
+            recipe.data.eval is not None
+            and any(
+                one.function == JUDGE and one.weight and str(one.args.get("mode")).lower() == "rank"
+                for one in recipe.rewards
+            ),
+            "ranked-evaluation",
+            "data.eval is scored by a judge that ranks, whose scores compare only within a group, and may mislead.",
+            "Follow a reward with `weight: 0`, such as a judge in the mode score.",
+        ),
+        (
+            algorithm.aggregation != "sum" and len(algorithm.components or recipe.reward_weights) == 1,
+            "one-component",
+            "algorithm.aggregation normalises each reward apart, and there is only one, so this is much like grpo.",
+            "If the reward returns several numbers in a dict, name them in algorithm.components.",
         ),
         (
             algorithm.kl_in_reward and not algorithm.kl_coef,

@@ -201,7 +201,9 @@ class RewardSpec(Section):
         if isinstance(given, dict) and given.get("name") is None:
             function = str(given.get("function"))
             path = PurePath(function.rpartition(":")[2])
-            return given | {"name": (path.name if names_a_reward_model(function) else path.stem) or "reward"}
+            return given | {
+                "name": (path.stem if ":" in function or function.endswith(".py") else path.name) or "reward"
+            }
         return given
 
     @field_validator("args")

@@ -116,7 +116,8 @@ def _expanded(values: dict[str, Any]) -> dict[str, Any]:
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Settings one by one, so that a section given later changes only the keys that it names."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and value and key not in ("args", "constraint", "options", "components"):
+        is_whole = key in ("args", "constraint", "options") or f"{prefix}{key}" == "algorithm.components"
+        if isinstance(value, Mapping) and value and not is_whole:
             yield from _leaves(value, f"{prefix}{key}.")
         elif value != {} or "." in f"{prefix}{key}":
             yield f"{prefix}{key}", value

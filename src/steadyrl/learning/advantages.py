@@ -48,20 +48,22 @@ def overlong_penalty(tokens: int, max_tokens: int, buffer_tokens: int, factor: f
 def normalized_rewards(group: Sequence[Episode], recipe: Recipe) -> list[float | None]:
     """GDPO (Liu et al., 2026): each reward is standardised within the group, and only then weighted and summed."""
     scored = [episode for episode in group if episode.reward is not None]
-    totals = [0.0] * len(scored)
-    for name, weight in (recipe.algorithm.components or recipe.reward_weights).items():
-        values = [named_reward(episode, name) for episode in scored]
+    played = [episode for episode in scored if episode.ending not in FAILED_ENDINGS]
+    weights, epsilon = recipe.algorithm.components or recipe.reward_weights, recipe.algorithm.std_epsilon
+    totals = dict.fromkeys(map(id, scored), 0.0)
+    if len(played) < len(scored):  # a failure's reward has no parts, so the totals set it against the others
+        spread, size = _Spread.of([one.reward for one in scored]), sum(map(abs, weights.values()))
+        of_played = _Spread.of([one.reward for one in played]).mean
+        for episode in scored:
+            reward = episode.reward or 0.0 if episode.ending in FAILED_ENDINGS else of_played
+            totals[id(episode)] = size * (reward - spread.mean) / (spread.std + epsilon)
+    for name, weight in weights.items():
+        values = [episode.rewards.get(name) for episode in played]
         spread = _Spread.of(values)
-        for at, value in enumerate(values):
+        for episode, value in zip(played, values, strict=True):
             if value is not None:
-                totals[at] += weight * (value - spread.mean) / (spread.std + recipe.algorithm.std_epsilon)
-    remaining = iter(totals)
-    return [None if episode.reward is None else next(remaining) for episode in group]
-
-
-def named_reward(episode: Episode, name: str | None) -> float | None:
-    """The total, or one reward. The reward for a failure stands in for all of them."""
-    return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
+                totals[id(episode)] += weight * (value - spread.mean) / (spread.std + epsilon)
+    return [totals.get(id(episode)) for episode in group]
 
 
 def estimate_advantages(

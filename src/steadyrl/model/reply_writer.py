@@ -30,6 +30,7 @@ class ReplyWriter:
             raise ValueError("the prompt begins a reply that goes on with a tool call. Put all of it in the completion")
         is_verbatim = is_begun or not chat.templated
         text = content + self._turn_end if is_verbatim else self._rendered({**reply, "content": content})
+        text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
         ids = self._up_to_stop(text, content, reply)
         written = _squeezed(chat.replies.spell(ids))
         parts = [reply.get("reasoning_content", ""), *re.split(f"{_OPENING}|{_CLOSING}", content)]

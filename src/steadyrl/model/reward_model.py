@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from steadyrl.core.episodes import text_of
 from steadyrl.core.errors import InputError, first_line
 from steadyrl.core.findings import Notify
 from steadyrl.core.recipe import Recipe, RewardModelArgs, RewardSpec
@@ -17,7 +17,7 @@ from steadyrl.core.text import counted
 from steadyrl.model.info import loading
 from steadyrl.model.memory import BatchLimit, out_of_memory_as
 from steadyrl.model.precision import choose_device, choose_dtype
-from steadyrl.tasks.rewards.records import TRANSCRIPT, Call, Failure, Needs, RewardInput, Score, Scores
+from steadyrl.tasks.rewards.records import Call, Failure, Needs, RewardInput, Score, Scores
 
 TOKENS_PER_PASS = 8192  # under `auto`
 _Encoded = dict[str, list[int]]
@@ -42,6 +42,8 @@ class RewardModel:
         pad_ids = (getattr(self._text_config, "pad_token_id", None), self._tokenizer.pad_token_id)
         self._pad_id = next((id_ for id_ in pad_ids if id_ is not None), self._tokenizer.eos_token_id)
         self._context_tokens = getattr(self._text_config, "max_position_embeddings", None) or math.inf
+        if hasattr(getattr(self._model.base_model, "embeddings", None), "padding_idx"):  # RoBERTa counts from there
+            self._context_tokens -= self._model.base_model.embeddings.padding_idx + 1
         self._limit = BatchLimit("experience_micro_batch", recipe.memory.experience_micro_batch, notify)
         self.dtype: torch.dtype = self._model.dtype
 
@@ -65,7 +67,7 @@ class RewardModel:
         """There is no process to end."""
 
     def _encode(self, sample: RewardInput) -> _Encoded | Failure:
-        messages, tokenizer = _conversation(sample), self._tokenizer
+        messages, tokenizer = [*sample.shown_prompt, *sample.shown_replies], self._tokenizer
         asked, answered = "\n\n".join(message["content"] for message in messages[:-1]), messages[-1]["content"]
         try:
             if self._templated:
@@ -125,6 +127,8 @@ def _load(name: str, args: RewardModelArgs, recipe: Recipe, hub: Mapping[str, An
 def _load_tokenizer(source: str, hub: Mapping[str, Any]) -> Any:
     if not source:
         raise InputError("its tokenizer is unknown. Pass {'function': model, 'tokenizer': tokenizer}.")
+    if Path(source).is_dir() and not any(Path(source).glob("tokenizer*")):
+        raise InputError(f"{source} holds no tokenizer. Save it beside the weights.")
     with loading(f"the tokenizer of {source}"):
         return AutoTokenizer.from_pretrained(source, **hub)
 
@@ -139,19 +143,6 @@ def _label_index(config: Any, label: str | int | None) -> int:
         return label
     listed = ", ".join(names[:20])
     raise InputError(f"the model has {counted(len(names), 'label')} ({listed}). Name the one to use in args.label.")
-
-
-def _conversation(sample: RewardInput) -> list[dict[str, Any]]:
-    asked = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-    replies = list(sample.conversation)
-    for exchange in () if replies else sample.columns.get(TRANSCRIPT) or ():
-        replies.append({"role": "assistant", "content": exchange["reply"]})
-        replies += [{"role": "user", "content": exchange["observation"]}] * bool(exchange["observation"])
-    messages = [{**one, "content": text_of(one) if one.get("content") else ""} for one in (*asked, *replies)]
-    if replies:
-        return messages
-    begun = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
-    return [*messages, {"role": "assistant", "content": begun + sample.completion}]
 
 
 def _as_score(logit: float) -> Score | Failure:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.recipe import Model, Recipe
+from steadyrl.core.recipe_file import load_recipe
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.text import excerpt
 from steadyrl.model.image_reader import ImageReader
@@ -36,8 +38,13 @@ def teacher_spec(recipe: Recipe, shows_images: bool) -> Model:
     spec = recipe.teacher_model
     assert spec is not None
     run = RunFolder(Path(spec.name))
-    name = str(run.final) if run.path.is_absolute() and run.holds_a_run else spec.name
-    return spec.model_copy(update={"name": name, "vision": spec.vision if shows_images else None})
+    changes: dict[str, Any] = {"vision": spec.vision if shows_images else None}
+    if run.path.is_absolute() and run.holds_a_run:
+        changes["name"] = str(run.final)
+        if (run.final / "adapter_config.json").is_file():
+            base = load_recipe(run.path / "recipe.yaml").model.model_dump(include={"name", "revision", "quantization"})
+            changes |= base | {"adapter": str(run.final), "export": "adapter"}
+    return spec.model_copy(update=changes)
 
 
 def read_teacher_info(recipe: Recipe, policy: ModelInfo, shows_images: bool) -> ModelInfo:

@@ -1,5 +1,6 @@
 """Plays a demonstration back as the turns of an episode, through the code that makes a rollout's prompts."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ from steadyrl.core.errors import InputError
 from steadyrl.model.reply_writer import ReplyWriter
 from steadyrl.rollout.groups import as_first_shown
 from steadyrl.rollout.tools import RolloutTools
+from steadyrl.tasks.agents.calls import lone_call_name
 from steadyrl.tasks.agents.tool_state import row_tools
 from steadyrl.tasks.agents.tools import RESULT_PREFIX
-from steadyrl.tasks.demonstrations import AS_SHOWN, BLANK, Demonstration, count_images, has_wording
+from steadyrl.tasks.demonstrations import AS_SHOWN, BLANK, Demonstration, count_images
 
 
 class DemonstrationPlayer:
@@ -31,7 +33,7 @@ class DemonstrationPlayer:
         task, completion = self._first_shown(demonstration.task), demonstration.completion
         is_begun = task.messages[-1]["role"] == "assistant"
         places = [at for at, message in enumerate(completion) if message["role"] == "assistant"]
-        self._refuse_what_no_episode_has(completion, is_begun)
+        self._refuse_what_no_episode_has(task, completion, is_begun)
         prompt, images, history = self._chat.render(task), demonstration.images, task
         for at, following in zip(places, [*places[1:], None], strict=True):
             reply = completion[at]
@@ -59,13 +61,23 @@ class DemonstrationPlayer:
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         blank = replace(task, messages=(*system, {"role": "user", "content": BLANK}), images=())
         worded = as_first_shown(blank, self._tools) or blank
-        return has_wording("\n".join(map(text_of, task.messages)), BLANK.join(map(text_of, worded.messages)))
+        text = "\n".join(map(text_of, task.messages))
+        return all(piece.strip() in text for one in worded.messages for piece in text_of(one).split(BLANK))
 
-    def _refuse_what_no_episode_has(self, completion: Sequence[Message], is_begun: bool) -> None:
+    def _refuse_what_no_episode_has(self, task: Task, completion: Sequence[Message], is_begun: bool) -> None:
         if is_begun and len(completion) > 1:
             raise ValueError("the prompt begins a reply, and further turns follow. Put all of it in the completion")
         if self._is_text_env and any("tool_calls" in message for message in completion):
-            raise ValueError("it has tool_calls, and this env reads calls as text. Write each as the model should")
+            raise ValueError('this env reads calls as text. In place of tool_calls, write content such as add(1, "a")')
+        offered = [tool["function"]["name"] for tool in task.tools]
+        called = (call["function"]["name"] for message in completion for call in message.get("tool_calls", ()))
+        unknown = next((name for name in called if offered and name not in offered), None)
+        if self._is_text_env and not self._tools.env.spec.name:
+            answered = (lone_call_name(text_of(one)) for one in completion[:-1] if one["role"] == "assistant")
+            pattern = str(self._tools.env.style.pattern)
+            unknown = next((name for name in answered if name and not re.fullmatch(pattern, f"{name}()")), None)
+        if unknown:
+            raise ValueError(f"a reply calls {unknown}, which is none of the tools that the prompt offers")
         if self._is_text_env and len(completion) > 1 and not self._tools.env.style.transcript:
             raise ValueError("it has several turns, and env.context is fresh. Write a row for each turn")
 

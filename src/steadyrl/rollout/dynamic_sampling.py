@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from steadyrl.core.episodes import Episode, Group
+from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group
 from steadyrl.core.findings import Finding
 from steadyrl.core.plan import Plan
 from steadyrl.core.recipe import Recipe
-from steadyrl.learning.advantages import discounted_returns, named_reward, normalized_rewards
+from steadyrl.learning.advantages import discounted_returns, normalized_rewards
 
 GroupVerdict = Literal["mixed", "all_right", "all_wrong", "all_equal", "unscored"]
 
@@ -27,6 +27,11 @@ def judge_group(group: Group, recipe: Recipe) -> GroupVerdict:
     if reward <= 0:
         return "all_wrong"
     return "all_right" if reward >= (1 if name else recipe.full_marks_given(scored[0].rewards)) else "all_equal"
+
+
+def named_reward(episode: Episode, name: str | None) -> float | None:
+    """The total, or one reward. The reward for a failure stands in for all of them."""
+    return episode.reward if name is None or episode.ending in FAILED_ENDINGS else episode.rewards.get(name)
 
 
 def _returns_differ(episodes: Sequence[Episode], recipe: Recipe) -> bool:

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.episodes import Images, Message, Task, ToolCall, text_of
+from steadyrl.core.episodes import Images, Message, Task, ToolCall
 from steadyrl.core.errors import InputError
 from steadyrl.core.recipe import Data
 from steadyrl.core.text import excerpt
-from steadyrl.tasks.cells import as_prompt
+from steadyrl.tasks.cells import as_prompt, structured
 from steadyrl.tasks.dataset import TaskSet, shallow
 from steadyrl.tasks.fillers import is_absent, without_padded_keys
 from steadyrl.tasks.messages import TaskMaker, checked_messages
@@ -21,7 +20,7 @@ from steadyrl.tasks.sources import read_rows, source_folder
 
 AS_SHOWN = "as_shown"  # a column that is true where the prompt has all of its wording already
 BLANK = "7q0blank0q7"  # stands for a row's own text, to see what is written around it
-_FORMS = "A demonstration has `messages`, or `prompt` and `completion`"
+_FORMS = "a demonstration needs `messages`, or `prompt` and `completion`"
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,13 @@ def count_images(messages: Sequence[Message]) -> int:
     return sum(part["type"] == "image" for part in parts)
 
 
-def has_wording(text: str, worded_blank: str) -> bool:
-    """Whether `text` holds all that is written around the blank."""
-    return all(piece.strip() in text for piece in worded_blank.split(BLANK))
-
-
 def read_demonstration_rows(source: str, data: Data, objects: Mapping[str, Any]) -> Iterator[Row]:
     wanted = {"messages", "prompt", data.prompt_column, "completion"}
     return read_rows(source, data.model_copy(update={"subset": None}), wanted, objects)
 
 
-def load_demonstrations(source: str, data: Data, objects: Mapping[str, Any]) -> TaskSet:
-    maker = _Maker(data, source_folder(source))
+def load_demonstrations(source: str, data: Data, objects: Mapping[str, Any], in_env: bool) -> TaskSet:
+    maker = _Maker(data, source_folder(source), in_env)
 
     def checked() -> Iterator[Task]:
         for index, row in enumerate(read_demonstration_rows(source, data, objects)):
@@ -70,9 +64,56 @@ def load_demonstrations(source: str, data: Data, objects: Mapping[str, Any]) -> 
     return demonstrations
 
 
+def _filled_columns(row: Row) -> dict[str, Any]:
+    values = without_padded_keys(dict(row.values)) if row.is_padded else row.values
+    return {folded(name): value for name, value in values.items() if not (is_absent(value) or _is_empty(value))}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str) and not value
+
+
+def split_row(row: Row, data: Data) -> tuple[Any, list[dict[str, Any]]]:
+    """The prompt, as a task would have it, and the messages from the first reply on."""
+    try:
+        columns = _filled_columns(shallow(row))
+        if "messages" in columns and "completion" in columns:
+            raise ValueError(f"{_FORMS}, and this row has both.")
+        if "messages" in columns:
+            return _split_messages(_messages(columns["messages"], "messages"))
+        prompt = columns.get(folded(data.prompt_column), columns.get("prompt"))
+        if "completion" not in columns or (prompt is None and data.template is None):
+            raise ValueError(f"{_FORMS}. The columns that this row fills are: {', '.join(columns) or 'none'}.")
+        return prompt, _completion(columns["completion"], may_spell_messages=data.chat is not False)
+    except ValueError as error:
+        raise InputError(f"{row.place}: {error}") from None
+
+
+def _split_messages(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    roles = [message["role"] for message in messages]
+    asked = roles.index("user") if "user" in roles else len(roles)
+    if "assistant" not in roles[asked:]:
+        raise ValueError("no assistant message follows a user's, so there is nothing to learn. Add the reply.")
+    start = roles.index("assistant", asked)
+    return messages[:start], _replies(messages[start:])
+
+
+def _completion(cell: Any, may_spell_messages: bool) -> list[dict[str, Any]]:
+    if isinstance(cell, str) and may_spell_messages:
+        spelled = structured(cell)  # an answer may be JSON too, but hardly that of an assistant's message
+        first = spelled[0] if isinstance(spelled, list) and spelled else None
+        cell = spelled if isinstance(first, dict) and first.get("role") == "assistant" else cell
+    if isinstance(cell, str | int | float):
+        cell = {"role": "assistant", "content": str(cell)}
+    messages = _messages([cell] if isinstance(cell, Mapping) else cell, "completion")
+    if messages[0]["role"] != "assistant":
+        raise ValueError(f"the completion starts with a {messages[0]['role']} message. Move that to the prompt.")
+    return _replies(messages)
+
+
 class _Maker:
-    def __init__(self, data: Data, folder: Path) -> None:
-        self._prompt_column, self._is_plain = folded(data.prompt_column), data.chat is False
+    def __init__(self, data: Data, folder: Path, in_env: bool) -> None:
+        self._data, self._in_env = data, in_env
         self._template = None if data.template is None else RowTemplate(data.template)
         data = data.model_copy(update={"prompt_column": "prompt"})
         self._as_a_task = TaskMaker(data, folder, agent=False)
@@ -80,49 +121,25 @@ class _Maker:
         self._as_shown = TaskMaker(data.model_copy(update={"template": None, "system_prompt": None}), folder, False)
 
     def make(self, index: int, row: Row) -> Task:
-        values = without_padded_keys(dict(row.values)) if row.is_padded else row.values
-        columns = {folded(name): value for name, value in values.items() if not is_absent(value) and value != ""}
-        prompt, completion = self._split(columns)
+        columns = _filled_columns(row)
+        prompt, completion = split_row(row, self._data)
         columns[AS_SHOWN] = str(columns.get(AS_SHOWN)).lower() in ("true", "1")
         maker = self._without_template if self._is_templated(prompt, columns) else self._as_a_task
         own = {name: value for name, value in row.values.items() if folded(name) not in ("messages", "completion")}
         own |= {AS_SHOWN: columns[AS_SHOWN], "prompt": prompt, "completion": len(completion)}
         return (self._as_shown if columns[AS_SHOWN] else maker)(index, replace(row, values=own), completion)
 
-    def _split(self, columns: Mapping[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
-        if "messages" in columns and "completion" in columns:
-            raise ValueError(f"the row has both `messages` and `completion`. {_FORMS}.")
-        if "messages" in columns:
-            messages = _messages(columns["messages"], "messages")
-            roles = [message["role"] for message in messages]
-            asked = roles.index("user") if "user" in roles else len(roles)
-            if "assistant" not in roles[asked:]:
-                raise ValueError("no assistant message follows a user's, so there is nothing to learn. Add the reply.")
-            start = roles.index("assistant", asked)
-            return messages[:start], _replies(messages[start:])
-        prompt = columns.get(self._prompt_column, columns.get("prompt"))
-        if "completion" not in columns or (prompt is None and self._template is None):
-            raise ValueError(f"the row has {', '.join(columns) or 'nothing'}. {_FORMS}, and none may be empty.")
-        completion = columns["completion"]
-        if isinstance(completion, str) and not self._is_plain:
-            completion = as_prompt(completion)
-        if isinstance(completion, str | int | float):
-            completion = {"role": "assistant", "content": str(completion)}
-        messages = _messages([completion] if isinstance(completion, Mapping) else completion, "completion")
-        if messages[0]["role"] != "assistant":
-            raise ValueError(f"the completion starts with a {messages[0]['role']} message. Move that to the prompt.")
-        return prompt, _replies(messages)
-
     def _is_templated(self, prompt: Any, columns: Mapping[str, Any]) -> bool:
-        """Messages may have been written with data.template's words, or may wait for them."""
-        if self._template is None or not isinstance(prompt, list):
+        """`messages` may have been written with data.template's words, or may wait for them."""
+        if self._template is None or "messages" not in columns:
             return False
         if self._template.variables.isdisjoint({"content", "prompt"}):
-            return "messages" in columns
-        with suppress(ValueError):
-            text = "\n".join(map(text_of, checked_messages(prompt)[0]))
-            return has_wording(text, self._template.fill(BLANK, columns))
-        return False
+            return True
+        text = next(one for one in reversed(checked_messages(prompt)[0]) if one["role"] == "user")["content"].strip()
+        pieces = [piece.strip() for piece in self._template.fill(BLANK, columns).split(BLANK)]
+        is_framed = text.startswith(pieces[0]) and text.endswith(pieces[-1])
+        # An environment puts words of its own around the template's.
+        return any(pieces) and all(piece in text for piece in pieces) and (is_framed or self._in_env)
 
 
 def _messages(cell: Any, column: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Writes the best episodes that a run has logged as demonstrations for a warm start."""
 
 import json
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -43,9 +44,10 @@ def export_demonstrations(
     recipe = load_recipe(folder.path / "recipe.yaml")
     by_task: dict[int, dict[str, tuple[float, int]]] = defaultdict(dict)  # the lines of each, with its reward and step
     left_out: Counter[str] = Counter()
-    logged = 0
+    logged, highest = 0, -math.inf
     for record in _logged_episodes(folder):
         logged += 1
+        highest = highest if record["reward"] is None else max(highest, record["reward"])
         least = recipe.full_marks_given(record["rewards"]) if min_reward is None else min_reward
         flaw = _flaw(record, least, folder)
         if flaw:
@@ -58,6 +60,7 @@ def export_demonstrations(
     text = "".join(lines for task in sorted(by_task) for lines in by_task[task])
     if not text:
         reasons = "".join(f"\n  {count:,} {reason}" for reason, count in left_out.most_common())
+        reasons += f"\nThe highest reward is {highest:.6g}." if math.isfinite(highest) else ""
         raise InputError(f"None of the {logged:,} episodes that {folder.path} has logged can be used.{reasons}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,10 +84,18 @@ def _logged_episodes(folder: RunFolder) -> Iterator[dict[str, Any]]:
 def _flaw(record: Mapping[str, Any], least_reward: float, folder: RunFolder) -> str | None:
     exchanges = record.get("play", {}).get("exchanges", ())
     images = (name for conversation in record.get("conversations", ()) for name in conversation["images"])
-    if record["reward"] is None or record["reward"] < least_reward:
+    messages = [message for one in record.get("conversations", ()) for message in one["completion"]]
+    replies = [message for message in messages if message["role"] == "assistant"]
+    if record["reward"] is None:
+        return "without a reward"
+    if record["reward"] < least_reward:
         return f"with a reward below {least_reward:.6g}; --min-reward lowers that"
     if record["outcome"] != _FLAWLESS_OUTCOME or any(exchange["action"] is None for exchange in exchanges):
         return "that were cut short, or had a reply that could not be read"
+    if any(
+        not (one["content"].strip() or "tool_calls" in one) or one["content"].count("</think>") > 1 for one in replies
+    ):
+        return "with a reply that is empty, or ends its thinking twice"
     if any(turn.get("is_masked") for turn in record["turns"]):
         return "that showed a secret"
     if not record.get("conversations"):

@@ -152,7 +152,7 @@ class Display(Printer):
             self._bar.stop()
         if result is None:
             return
-        if len(result.evaluations) > 1 and result.evaluations[0].step == 0:
+        if len(result.evaluations) > 1 and result.evaluations[0].step == 0 and self._recipe.reward_weights:
             before, after = result.evaluations[0], result.evaluations[-1]
             of_rl = " RL" * bool(self._warm_steps)
             self.say(f"\nHeld-out reward: {number(before.reward)} before{of_rl}, {number(after.reward)} after", "bold")
@@ -161,7 +161,8 @@ class Display(Printer):
                     self.say("\n" + textwrap.indent(new.prompt[-400:], "  "), "cyan")
                     self.say(f"    before ({number(old.reward, 2)}): {excerpt(old.completion, 200)}")
                     self.say(f"    after  ({number(new.reward, 2)}): {excerpt(new.completion, 200)}")
-        self.say(f"\nFinished {counted(result.steps, 'step')}. The model is in {result.final}", "green")
+        done = "the warm start" if not self._steps else counted(result.steps, "step")
+        self.say(f"\nFinished {done}. The model is in {result.final}", "green")
 
 
 def both_ends(text: str, characters: int, advice: str = "") -> str:

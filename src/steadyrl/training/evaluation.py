@@ -11,7 +11,7 @@ from steadyrl.core.findings import Finding
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.results import Evaluation, Example
 from steadyrl.inference.engine import Engine
-from steadyrl.learning.advantages import named_reward
+from steadyrl.rollout.dynamic_sampling import named_reward
 from steadyrl.rollout.groups import RolloutRequest, RolloutRound
 from steadyrl.tasks.dataset import TaskSet
 from steadyrl.training.records import mean, reward_means

@@ -8,7 +8,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.recipe import Recipe
 from steadyrl.core.shape import overflows_float16
-from steadyrl.core.text import counted
+from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.inference.vllm.scoring import ScoringServer
 from steadyrl.model.chat import FIRST_TURN, Chat
 from steadyrl.model.chat_checks import RowChecker
@@ -115,6 +115,11 @@ def fitting_demonstrations(
         message = f"{rows[0].place}: the prompt lacks the observation that the environment starts an episode with."
         fix = "Write `messages` as the model sees them, or export some with `steadyrl demonstrations`."
         notify(Finding("demonstration-differs", "warning", message, fix))
+    first = next(row for row in rows if row.index not in overlong)
+    replies = (tools.chat.replies.spell(turn.sampled_ids) for turn in player.turns(Demonstration.of(first)))
+    shown = excerpt(without_secrets(" ... ".join(replies)), 300)
+    if recipe.run.shown_prompt_characters:
+        notify(Finding("first-demonstration", "note", f"Of the first demonstration, these tokens are trained: {shown}"))
     if not overlong:
         return rows
     message = f"Dropped {counted(len(overlong), 'demonstration')} of {len(rows):,}. First: {overlong[min(overlong)]}"

@@ -37,8 +37,12 @@ def describe_resume(
         f"{name}: its content has changed" for name in names if files.get(name) != planned["model_files"].get(name)
     ]
     listed = "".join(f"\n  {change}" for change in changed)
-    if step and before["learning_settings"].get("warm_start.data") is None and planned["plan"]["warm_start"]:
-        raise InputError(f"{folder.path} is past the point where a warm start runs. Remove it, or start a new run.")
+    of_warm_start = next((change for change in changed if change.startswith("warm_start")), None)
+    if step and of_warm_start:
+        raise InputError(
+            f"{folder.path} is past the point where a warm start runs, so this would have no effect: {of_warm_start}. "
+            "Undo it, or start a new run."
+        )
     if changed and (step or logged_steps or folder.saved_steps("warm-start")) and not allow_changes:
         raise InputError(f"These changes would alter what the run learns:{listed}\nUndo them, or add --allow-changes.")
     if changed:

@@ -93,7 +93,8 @@ class TrainingRun(Callback):
             folder.rewind(step or None)
             if self._warm_start:
                 folder.cut_log("warm_start", self._warm_start.saved_step)
-            if step < self._setup.plan.steps and folder.final.exists():  # the run goes on, so this is final no more
+            goes_on = step < self._setup.plan.steps or (self._warm_start and not self._warm_start.has_all_steps)
+            if goes_on and folder.final.exists():  # so this is final no more
                 aside = folder.path / f"final-step-{step:06d}"
                 remove_folder(aside)
                 folder.final.rename(aside)
@@ -200,7 +201,7 @@ class TrainingRun(Callback):
     def _evaluate_if_due(self, step: int) -> None:
         settings, tasks = self._setup.recipe.eval, self._setup.eval_tasks
         is_scheduled = settings.every > 0 and step % settings.every == 0
-        is_due = (self.is_complete or is_scheduled) if step else settings.at_start
+        is_due = (self.is_complete or is_scheduled) if step else settings.at_start or not self._setup.plan.steps
         if tasks is None or not is_due or (self._evaluations and self._evaluations[-1].step == step):
             return
         with self._stop.stoppable():

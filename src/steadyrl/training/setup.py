@@ -47,7 +47,8 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
     eval_tasks = load_tasks(data.eval, data, objects, agent=env is not None) if data.eval else None
     if trains and eval_tasks is None and recipe.eval.every:
         raise InputError(f"eval.every is {recipe.eval.every}, but there are no held-out tasks. Set data.eval.")
-    demonstrations = load_demonstrations(recipe.warm_start.data, data, objects) if recipe.warm_start else None
+    warm_start = recipe.warm_start
+    demonstrations = load_demonstrations(warm_start.data, data, objects, env is not None) if warm_start else None
     plan = make_plan(recipe, len(tasks), trains, len(demonstrations or ()))
 
     with ExitStack() as running:

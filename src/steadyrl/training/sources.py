@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from steadyrl.backends.backend import Backend
 from steadyrl.core.episodes import Group
 from steadyrl.core.errors import RunError, did_you_mean
-from steadyrl.core.recipe import Recipe
+from steadyrl.core.findings import Finding
 from steadyrl.core.seeds import training_stream
 from steadyrl.learning.samples import SampleBatch
 from steadyrl.rollout.dynamic_sampling import GroupVerdict, explain_shortfall, judge_group
@@ -34,6 +34,7 @@ class RolloutSource:
         self._setup, self._backend = setup, backend
         self._order = TaskOrder(len(setup.tasks), setup.recipe.data.shuffle, setup.recipe.run.seed)
         self._ahead: RolloutRound | None = None  # the next step's first round
+        self._unseen_components = set(setup.recipe.algorithm.components)
 
     def publish(self, steps_done: int) -> None:
         """Afterwards the engine has the current weights, and it and the environments are free."""
@@ -69,7 +70,7 @@ class RolloutSource:
             self._ahead = self._start(self._order.take(cursor, plan.prompts_per_step)[0], steps_done + 1)
         if self._setup.vllm:
             self._setup.vllm.sleep()
-        _refuse_unknown_components(sampled, recipe)
+        self._look_for_components(sampled)
         credit = assign_credit(kept, self._backend)
         witness = next((turn for group in sampled for episode in group.episodes for turn in episode.turns), None)
         samples = SampleBatch([rollout.samples(number) for number, rollout in enumerate(credit.rollouts)], witness)
@@ -96,11 +97,17 @@ class RolloutSource:
             setup.announce_group(steps_done + 1, task)
         return RolloutRound(setup.tools, setup.plan, self._backend.engine, request)
 
-
-def _refuse_unknown_components(groups: Sequence[Group], recipe: Recipe) -> None:
-    """The parts of a reward are known only once it has been called."""
-    episodes = (episode for group in groups for episode in group.episodes)
-    known = {name for episode in episodes for name, value in episode.rewards.items() if value is not None}
-    for name in recipe.algorithm.components.keys() - known:
-        if name.partition("/")[0] in known:
-            raise RunError(f"algorithm.components has {name}, which that reward lacks. {did_you_mean(name, known)}")
+    def _look_for_components(self, groups: Sequence[Group]) -> None:
+        """The parts of a reward are known only once it has been called, and some tasks may lack one."""
+        episodes = (episode for group in groups for episode in group.episodes)
+        known = {name for episode in episodes for name, value in episode.rewards.items() if value is not None}
+        self._unseen_components -= known
+        has_none = len(self._unseen_components) == len(self._setup.recipe.algorithm.components)
+        for name in sorted(name for name in self._unseen_components if name.partition("/")[0] in known):
+            message, fix = (
+                f"algorithm.components has {name}, which that reward has not given.",
+                did_you_mean(name, known),
+            )
+            if has_none:
+                raise RunError(f"{message} {fix}")
+            self._setup.notify(Finding("component-missing", "warning", message, fix))

@@ -3,7 +3,9 @@
 import time
 from dataclasses import dataclass
 
+from steadyrl.audit.logs.detectors.warm_start import examine_warm_start
 from steadyrl.backends.backend import Backend
+from steadyrl.core.findings import Finding
 from steadyrl.core.plan import as_warm_start
 from steadyrl.core.run_folder import RunFolder
 from steadyrl.core.seeds import derive_seed
@@ -93,6 +95,9 @@ class WarmStartPhase:
         self._callbacks.stop_requested |= self._folder.take_stop_file()
         if self.is_complete or (self._save_every > 0 and self.progress.steps_done % self._save_every == 0):
             self.save()
+        symptom = examine_warm_start(self._folder.read("warm_start")) if self.has_all_steps else None
+        if symptom and symptom.severity == "warning":
+            self._callbacks.notify(Finding(symptom.rule, "warning", symptom.message, symptom.fix))
 
     def save(self) -> None:
         """Only the last checkpoint is kept. It does nothing while an update is partly made."""

@@ -18,7 +18,7 @@ SUFFIXES = (*documents.SUFFIXES, *SCRIPT_SUFFIXES, *PYTHON_SUFFIXES)
 
 # Keys that only one framework has.
 _SIGNS = {
-    "nemo-rl": ("grpo",),
+    "nemo-rl": ("grpo", "distillation.num_prompts_per_step"),
     "verl": ("actor_rollout_ref", "data.train_batch_size"),
     "easyr1": ("worker.actor", "worker.rollout", "data.rollout_batch_size"),
     "trl": (
@@ -28,7 +28,7 @@ _SIGNS = {
         "generation_batch_size",
         "steps_per_generation",
     ),
-    "steadyrl": ("rewards", "batch", "data.train", "env.tools", "env.name"),
+    "steadyrl": ("rewards", "batch", "data.train", "env.tools", "env.name", "teacher.name", "warm_start.data"),
 }
 _WEAK_TRL_SIGNS = (
     "per_device_train_batch_size",

@@ -1,25 +1,30 @@
 """NeMo-RL's settings in a recipe."""
 
 from steadyrl.audit.conversion.draft import KL_ESTIMATORS, Draft
-from steadyrl.audit.frameworks.nemo import DTENSOR, GROUP, MEGATRON
+from steadyrl.audit.frameworks.nemo import DTENSOR, MEGATRON, is_distillation
 
 GENERATION = "policy.generation."
 
 
 def fill(draft: Draft) -> None:
     _model_and_data(draft)
-    _algorithm(draft)
-    draft.sizes(GROUP, None)
+    section = "distillation" if is_distillation(draft.sheet) else "grpo"
+    (_algorithm if section == "grpo" else _distillation)(draft)
+    draft.sizes(f"{section}.num_generations_per_prompt", None)
     draft.copy(
         {GENERATION + name: f"sampling.{name}" for name in ("max_new_tokens", "temperature", "top_p", "top_k")},
         draft.number,
     )
     _optimizer(draft)
     draft.copy(
-        {"grpo.max_num_epochs": "run.epochs", "grpo.seed": "run.seed", "checkpointing.save_period": "run.save_every"},
+        {
+            f"{section}.max_num_epochs": "run.epochs",
+            f"{section}.seed": "run.seed",
+            "checkpointing.save_period": "run.save_every",
+        },
         draft.number,
     )
-    if (steps := draft.number("grpo.max_num_steps")) and steps < 1_000_000:
+    if (steps := draft.number(f"{section}.max_num_steps")) and steps < 1_000_000:
         draft.put({"run.steps": steps})
         draft.to_do.append(
             "NeMo-RL stops at max_num_steps or max_num_epochs, whichever is first; the recipe runs all its steps."
@@ -69,7 +74,9 @@ def _algorithm(draft: Draft) -> None:
     )
     if estimator == "gdpo":
         draft.put({"algorithm.aggregation": "normalize-then-sum", "algorithm.scaling": "batch"})
-        draft.to_do.append("GDPO normalises each of the recipe's rewards apart. List every part of the reward there.")
+        draft.to_do.append(
+            "GDPO normalises each of the recipe's rewards apart. List every part there, with its weight."
+        )
     _teacher(draft, estimator == "opd")
     if leave_one_out and scaled:
         draft.to_do.append(
@@ -106,6 +113,12 @@ def _algorithm(draft: Draft) -> None:
         names = {"overlong_buffer_penalty": "overlong_penalty", "overlong_buffer_length": "overlong_buffer_tokens"}
         if draft.sheet.real("grpo.reward_shaping.overlong_buffer_penalty").value:
             draft.copy({f"grpo.reward_shaping.{k}": f"algorithm.{v}" for k, v in names.items()}, draft.number)
+
+
+def _distillation(draft: Draft) -> None:
+    draft.copy({"teacher.model_name": "teacher.name"}, draft.path)
+    draft.put({"teacher.use_rewards": False, "algorithm.averaging": "token"})
+    draft.to_do.append("NeMo-RL distils from the teacher's top k tokens, and the recipe from the sampled token alone.")
 
 
 def _teacher(draft: Draft, is_used: bool) -> None:

@@ -117,10 +117,12 @@ def _gdpo(draft: Draft) -> None:
     draft.to_do.append("verl's GDPO standardises the sum over tokens, and the recipe over rollouts, as TRL does.")
     keys, weights = draft.take("algorithm.gdpo_reward_keys"), draft.take("algorithm.gdpo_reward_weights")
     (reward,) = draft.recipe.values()["rewards"]
-    function = str(reward["function"] if isinstance(reward, dict) else reward).rpartition(":")[2]
-    if isinstance(keys, list):
+    function = str(reward["function"] if isinstance(reward, dict) else reward).partition(":")[2]
+    if isinstance(keys, list) and function:
         weights = weights if isinstance(weights, list) and len(weights) == len(keys) else [1.0] * len(keys)
-        draft.put({f"algorithm.components.{function}/{key}": weight for key, weight in zip(keys, weights, strict=True)})
+        draft.put(
+            {"algorithm.components": {f"{function}/{key}": weight for key, weight in zip(keys, weights, strict=True)}}
+        )
 
 
 def _teacher(draft: Draft) -> None:

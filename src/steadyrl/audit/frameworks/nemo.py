@@ -12,7 +12,21 @@ DTENSOR, MEGATRON = "policy.dtensor_cfg.", "policy.megatron_cfg."
 _AT_START, _AT_UPDATE = "NeMo-RL refuses to start", "an assertion fails after the first generation"
 
 
+def is_distillation(sheet: Sheet) -> bool:
+    """That is a trainer of its own, which reads no `grpo` section."""
+    return sheet.is_written("distillation.num_prompts_per_step") and "grpo" not in sheet.config.settings
+
+
+def _distillation(sheet: Sheet) -> None:
+    prompts = sheet.figure("prompts_per_step", sheet.size("distillation.num_prompts_per_step"))
+    rollouts = sheet.figure("rollouts_per_step", prompts * sheet.size("distillation.num_generations_per_prompt"))
+    sheet.figure("updates_per_step", rollouts / sheet.size(GLOBAL))
+
+
 def explain(sheet: Sheet) -> None:
+    if is_distillation(sheet):
+        _distillation(sheet)
+        return
     ranks = _data_parallel_ranks(sheet, _training_devices(sheet))
     group, update = sheet.size(GROUP), sheet.size(GLOBAL)
     filters, multiplier = sheet.flag("grpo.use_dynamic_sampling"), sheet.real("grpo.batch_multiplier")

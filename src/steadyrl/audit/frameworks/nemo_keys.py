@@ -13,6 +13,8 @@ KEYS = Keys(
         **under("grpo.", {"normalize_rewards": True, "use_leave_one_out_baseline": True, "overlong_filtering": False}),
         **under("grpo.", {"use_dynamic_sampling": False, "batch_multiplier": 1, "async_grpo.enabled": False}),
         **under("grpo.", {"adv_estimator.name": "grpo", "dynamic_sampling_max_gen_batches": 10}),
+        **names("distillation teacher on_policy_distillation"),
+        **names("kl_type mixed_kl_weight zero_outside_topk", "loss_fn."),  # of distillation
         **under("loss_fn.", _LOSS_DEFAULTS | {"ratio_clip_c": None, "reference_policy_kl_type": "k3"}),
         **under("loss_fn.", {"token_level_loss": True, "sequence_level_importance_ratios": False, "use_cispo": False}),
         **under("loss_fn.", {"force_on_policy_ratio": False, "disable_ppo_ratio": False, "use_kl_in_reward": False}),

@@ -8,6 +8,7 @@ from steadyrl.audit.frameworks import common
 from steadyrl.audit.frameworks.keys import Keys, names
 from steadyrl.audit.frameworks.sheet import ROWS, Sheet
 from steadyrl.audit.frameworks.terms import Input, Term
+from steadyrl.core.errors import InputError
 from steadyrl.core.fields import flatten
 from steadyrl.core.findings import Refusal
 from steadyrl.core.plan import describe_teacher, describe_warm_start, impossibilities, make_plan, plan_warm_start
@@ -79,7 +80,11 @@ def _figures(sheet: Sheet, recipe: Recipe, rows: Term, tasks: int) -> None:
         f"{algorithm.kl_estimator}, in the {'reward' if algorithm.kl_in_reward else 'loss'}",
     )
     if recipe.warm_start:
-        demonstrations = count_demonstrations(recipe, sheet.config.folders)
+        demonstrations = None
+        try:
+            demonstrations = count_demonstrations(recipe, (*sheet.config.folders, "."))
+        except InputError as error:
+            sheet.error("unreadable-data", str(error), "warm_start.data")
         sizes = plan_warm_start(recipe.warm_start, demonstrations.rows) if demonstrations else None
         sheet.statement("warm_start", "yes", remark=describe_warm_start(recipe.warm_start, sizes))
     if recipe.teacher:

@@ -12,6 +12,7 @@ from typing import Any
 
 from steadyrl.audit.logs import json_rows, table
 from steadyrl.audit.logs.console import read_console
+from steadyrl.audit.logs.detectors.warm_start import examine_warm_start
 from steadyrl.audit.logs.dumps import dotted
 from steadyrl.audit.logs.events import is_an_event_file, read_events
 from steadyrl.audit.logs.lines import byte_blocks, lines, text_blocks
@@ -110,6 +111,7 @@ def _read_our_run(path: Path) -> LoggedRun:
             for one in folder.read("findings")
             if one["severity"] == "error"
         ]
+        recorded += filter(None, [examine_warm_start(folder.read("warm_start"))])
         provenance = _our_provenance(path, description)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Give a copy of its metrics.jsonl alone.") from None

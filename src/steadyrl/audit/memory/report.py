@@ -96,10 +96,13 @@ def _with_further_models(
     recipe: Recipe, assumed: Assumptions, folders: Sequence[str]
 ) -> tuple[Assumptions, str | None]:
     """Adds a teacher, reward models and the longest demonstration. Also names a model whose size is not known."""
-    on_device = [
-        one for one in recipe.rewards if one.is_model and (assumed.kind == "cpu" or one.args.get("device") != "cpu")
+    folders = (*folders, ".")  # where an override's path may start
+    on_device = [one for one in recipe.rewards if assumed.kind == "cpu" or one.args.get("device") != "cpu"]
+    named = [(one, Model(name=one.function)) for one in on_device]
+    models = [
+        *filter(None, [recipe.teacher_model]),
+        *(model for one, model in named if one.is_model or find_config(model, folders)),
     ]
-    models = [*filter(None, [recipe.teacher_model]), *(Model(name=one.function) for one in on_device)]
     weights = []
     for model in models:
         path = find_config(model, folders) or find_config(Model(name=f"{model.name}/final"), folders)

@@ -151,4 +151,4 @@ def _content(response: httpx.Response) -> str | None:
         content: Any = response.json()["choices"][0]["message"]["content"]
     except (ValueError, LookupError, TypeError):
         return None
-    return content if isinstance(content, str) else ""
+    return content.encode(errors="replace").decode() if isinstance(content, str) else ""

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steadyrl.core.episodes import Message
-from steadyrl.tasks.rewards.records import TRANSCRIPT, RewardInput, Score
+from steadyrl.tasks.rewards.records import RewardInput, Score
 
 _ROLE = """You grade the work of an AI assistant by this rubric:
 
@@ -22,18 +22,22 @@ higher score. Answer with one JSON object and nothing else, with an entry for ev
 {"scores": [{"id": <its id>, "reason": "<one sentence>", "score": <a number from 0 (worst) to 1 (best)>}]}"""
 # The first character of what a chat template would read as the start or the end of a turn.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?s>|(?:start|end)_of_turn>|turn\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
-_OBJECT_START = re.compile(r'\{\s*"')
+_OBJECT_OR_END_OF_THINKING = re.compile(r'\{\s*"|</think>')
 MAX_READ_CHARACTERS = 200_000
 
 
 def question(rubric: str, samples: Sequence[RewardInput], columns: Sequence[str], ranks: bool) -> list[Message]:
     """The samples are of one task. A reply's id is its place among them, counted from 1."""
     reference = {name: samples[0].columns[name] for name in columns if samples[0].columns.get(name) is not None}
-    document: dict[str, Any] = {"task": samples[0].prompt} | ({"reference": reference} if reference else {})
+    # An agent, for one, may word the task differently each time. Its prompt then goes with each reply.
+    task = samples[0].shown_prompt if all(one.shown_prompt == samples[0].shown_prompt for one in samples) else ()
+    replies = [_plainly((*one.shown_prompt[len(task) :], *one.shown_replies)) for one in samples]
+    document: dict[str, Any] = {"task": _plainly(task) or samples[0].prompt}
+    document |= {"reference": reference} if reference else {}
     if ranks:
-        document["replies"] = [{"id": number, "reply": _reply(one)} for number, one in enumerate(samples, start=1)]
+        document["replies"] = [{"id": number, "reply": reply} for number, reply in enumerate(replies, start=1)]
     else:
-        document["reply"] = _reply(samples[0])
+        document["reply"] = replies[0]
     text = json.dumps(document, ensure_ascii=False, indent=1, default=str).encode(errors="replace").decode()
     role = _ROLE.format(rubric=rubric, reference=_REFERENCE if reference else "")
     return [
@@ -42,15 +46,16 @@ def question(rubric: str, samples: Sequence[RewardInput], columns: Sequence[str]
     ]
 
 
-def _reply(sample: RewardInput) -> Any:
-    """All turns of an episode."""
-    return list(sample.conversation) or sample.columns.get(TRANSCRIPT) or sample.completion
+def _plainly(messages: Sequence[Message]) -> Any:
+    """A single message of text is given as that text."""
+    is_text = len(messages) == 1 and messages[0].keys() == {"role", "content"}
+    return messages[0]["content"] if is_text else list(messages)
 
 
 def read_scores(answer: str, replies: int, ranks: bool) -> list[Score]:
     """A ValueError says what is wrong, in words that the judge is shown."""
-    key, final_part = "scores" if ranks else "score", answer.rpartition("</think>")[2][-MAX_READ_CHARACTERS:]
-    verdicts = [one for one in _json_objects(final_part) if key in one]
+    key = "scores" if ranks else "score"
+    verdicts = [one for one in _objects_after_thinking(answer[-MAX_READ_CHARACTERS:]) if key in one]
     if not verdicts:
         raise ValueError(f'it holds no JSON object with "{key}"')
     if any(one[key] != verdicts[0][key] for one in verdicts[1:]):  # one may be quoted from the reply
@@ -72,15 +77,21 @@ def _score(entry: Mapping[str, Any]) -> Score:
     return Score(float(value), notes={"reason": str(entry["reason"])} if "reason" in entry else {})
 
 
-def _json_objects(text: str) -> Iterator[dict[str, Any]]:
-    """The outermost ones, wherever they stand."""
-    decoder, start = json.JSONDecoder(strict=False), _OBJECT_START.search(text)
+def _objects_after_thinking(text: str) -> list[dict[str, Any]]:
+    """The outermost JSON objects, wherever they stand. A </think> inside one is only talked about."""
+    objects: list[dict[str, Any]] = []
+    decoder, start = json.JSONDecoder(strict=False), _OBJECT_OR_END_OF_THINKING.search(text)
     while start:
-        try:
-            value, end = decoder.raw_decode(text, start.start())
-            yield value
-        except json.JSONDecodeError as error:
-            end = max(start.end(), error.pos)
-        except (RecursionError, ValueError):
-            return
-        start = _OBJECT_START.search(text, end)
+        end = start.end()
+        if start[0] == "</think>":
+            objects = []
+        else:
+            try:
+                value, end = decoder.raw_decode(text, start.start())
+                objects.append(value)
+            except json.JSONDecodeError as error:
+                end = end if "</think>" in text[end : error.pos] else max(end, error.pos)
+            except (RecursionError, ValueError):
+                break
+        start = _OBJECT_OR_END_OF_THINKING.search(text, end)
+    return objects

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-TRANSCRIPT = "transcript"  # offered to rewards like a column, when there is an environment
-
 
 class Reward(Protocol):
     """A reward function, called as TRL calls it. It may also be async, or leave out what it does not use."""
@@ -25,6 +23,9 @@ class RewardInput:
     conversation: tuple[Mapping[str, Any], ...] = ()
     environment: Any = None
     task_index: int = 0
+    # Only for a judge or a reward model: the first prompt as the policy saw it, and all that followed, as text.
+    shown_prompt: tuple[Mapping[str, Any], ...] = ()
+    shown_replies: tuple[Mapping[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Failure:
     one_sample_can_cause: bool = True
     may_pass: bool = False  # so that it is worth trying again
     timed_out: bool = False
+    is_worth_a_wait: bool = True
     retry_after_seconds: float = 0.0
 
 

@@ -39,7 +39,8 @@ def with_retries(result: Scores | Failure, retry: Retry, samples: int, retries: 
         failed = {index: one for index, one in failures_in(result).items() if one.may_pass}
         if not failed or (done and any(one.timed_out for one in failed.values())):
             break
-        time.sleep(wait_seconds(done, max(one.retry_after_seconds for one in failed.values())))
+        if any(one.is_worth_a_wait for one in failed.values()):
+            time.sleep(wait_seconds(done, max(one.retry_after_seconds for one in failed.values())))
         if isinstance(result, Failure):
             result = retry(range(samples))
             continue

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group, Play, Task, text_of
+from steadyrl.core.episodes import FAILED_ENDINGS, Episode, Group, Message, Play, Task, text_of
 from steadyrl.core.errors import InputError, RunError, did_you_mean
 from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.judge import JUDGE
@@ -16,7 +16,7 @@ from steadyrl.core.recipe import ENV_REWARD, FROM_PYTHON, Recipe, RewardSpec
 from steadyrl.core.seeds import derive_seed
 from steadyrl.core.text import counted, excerpt, without_secrets
 from steadyrl.tasks.dataset import TaskSet
-from steadyrl.tasks.rewards.records import TRANSCRIPT, Call, Failure, RewardInput, Score, Scores
+from steadyrl.tasks.rewards.records import Call, Failure, RewardInput, Score, Scores
 from steadyrl.tasks.rewards.retries import failures_in, samples_at_fault, with_retries
 from steadyrl.tasks.rewards.runners import Runner, start_runner
 from steadyrl.tasks.rows import folded
@@ -24,6 +24,7 @@ from steadyrl.tasks.rows import folded
 # Unless a reward sets timeout_seconds, a call's deadline grows with the number of completions in it.
 BASE_TIMEOUT_SECONDS = 30.0
 TIMEOUT_SECONDS_PER_SAMPLE = 1.0
+TRANSCRIPT = "transcript"  # offered to rewards like a column, when there is an environment
 MAX_DEAD_CALLS = 5  # under on_error: skip, a reward that fails on everything this often in a row stops the run
 
 LoadRewardModel = Callable[[RewardSpec, Recipe, Mapping[str, Any], Notify], Runner]  # it needs torch
@@ -71,6 +72,7 @@ class Scorer:
         self._supplied = {TRANSCRIPT} if recipe.env else set()
         if recipe.env and recipe.env.name and recipe.env.is_native:
             self._supplied.add("environments")
+        self._has_graders = any(spec.is_model or spec.function == JUDGE for spec in recipe.rewards)
         self.needs_env_reward = not (recipe.rewards or recipe.teacher)
         self.rewards: list[StartedReward] = []
         self._dead_calls: dict[str, int] = {}
@@ -170,7 +172,10 @@ class Scorer:
         prompt = task.prompt or (episode.play.goal if episode.play else "")
         prefill = reply_prefill(task, episode.turns[-1].prompt.text)
         of_agent = episode.message, episode.conversation, episode.environment
-        return RewardInput(prompt, episode.text, ids, episode.truncated, columns, prefill, *of_agent, task.index)
+        shown = _as_shown(task, episode) if self._has_graders else ((), ())
+        return RewardInput(
+            prompt, episode.text, ids, episode.truncated, columns, prefill, *of_agent, task.index, *shown
+        )
 
     def _report_failures(self, reward: StartedReward, scores: Scores, call: Call, tasks: list[Task]) -> None:
         name, failed = reward.spec.name, failures_in(scores)
@@ -232,6 +237,23 @@ def _blame_samples(reward: StartedReward, first: Failure, call: Call, spans: lis
         raise RunError(_report(reward, again, call, tasks, None))
     found |= dict.fromkeys(rest, again) if isinstance(again, Failure) else zip(rest, again, strict=True)
     return [found[index] for index in range(len(tasks))]
+
+
+def _as_shown(task: Task, episode: Episode) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
+    """An episode whose prompts start afresh goes on with each new prompt."""
+    prompt, replies = task.messages, [{"role": "assistant", "content": episode.text}]
+    if episode.shown:
+        first, *later = episode.shown
+        following = (message for one in later for message in (*one.prompt, *one.completion))
+        prompt, replies = (
+            first.prompt,
+            [*map(dict, first.completion), *(dict(one) for one in following if one["role"] != "system")],
+        )
+    elif prompt[-1]["role"] == "assistant":  # the row has begun the reply
+        prompt, replies = prompt[:-1], [{"role": "assistant", "content": text_of(prompt[-1]) + episode.text}]
+    return tuple({**one, "content": text_of(one)} for one in prompt), tuple(
+        one | {"content": text_of(one)} for one in replies
+    )
 
 
 def reply_prefill(task: Task, prompt_text: str) -> str:

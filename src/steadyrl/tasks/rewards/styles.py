@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,12 @@ from steadyrl.tasks.rewards.retries import retry_after_seconds
 from steadyrl.tasks.user_code import describe_exception
 
 MAX_REWARD = 1e30  # beyond this, float32 has no room left for a gradient
+
+# Waiting does not mend these, unless they tell of a server. A missing key or bad JSON may come from one too.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, IndexError, NameError, SyntaxError, TypeError, ValueError)
+_SERVER_TROUBLE = re.compile(
+    r"\b(429|50[0-4])\b|rate.?limit|time.?d?.?out|overload|unavailable|JSONDecode", re.IGNORECASE
+)
 
 _VERL_TEXT = ("solution_str", "predict_str", "model_output")
 _VERL_BATCH = {
@@ -90,7 +97,8 @@ class RewardFunction:
             fix = "It may expect messages, and a text prompt gives text completions. Set data.as_messages: true"
             return Failure(what, fix)
         fix, asked_seconds = "Mend it, or set on_error: skip for this reward", retry_after_seconds(error)
-        return Failure(what, fix, may_pass=True, retry_after_seconds=asked_seconds)
+        is_a_bug = isinstance(error, _BUGS) and not _SERVER_TROUBLE.search(f"{type(error).__name__} {error}")
+        return Failure(what, fix, may_pass=True, is_worth_a_wait=not is_a_bug, retry_after_seconds=asked_seconds)
 
     def _call_alone(self, sample: RewardInput) -> Any:
         """An exception is returned, so that the other samples keep their scores."""

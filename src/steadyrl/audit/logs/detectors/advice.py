@@ -78,8 +78,8 @@ _ADVICE = {
         "Turn on {filter}.",
     ),
     "all-wrong": (
-        "If no answer is ever right, give the model a warm start first: supervised training on a few right answers.",
-        "Name them in {warm_start}.",
+        "If no answer is ever right, the model needs a warm start (SFT on right answers), or a better one.",
+        "They go in {warm_start}.",
     ),
     "teacher-kl-rises": ("Lower {lr}.", "If rewards pull the other way, raise the teacher's weight, or lower theirs."),
     "dead": (
