@@ -326,7 +326,7 @@ def test_routes_and_fields_are_those_in_vllms_source(serve):
         own = {line.target.id for line in node.body if isinstance(line, ast.AnnAssign)}
         return own.union(*(fields(base.id) for base in node.bases if getattr(base, "id", None) in classes))
 
-    server = serve(folder := vision.vision_folder("idefics3"))
+    server = serve(folder := vision.vision_folder("idefics3"), version="0.35.0")
     for lora in (True, None):
         rows = [{"prompt": "look", "image": vision.picture(0)}]
         train(str(lora), ["run.steps=1"], vllm=server.url, model={"name": folder, "lora": lora}, data=rows)

@@ -1,13 +1,11 @@
 """Training against a real vLLM on the CPU. `make test-vllm` builds it and runs these, with SmolLM2-135M."""
 
 import os
-import re
 import signal
 import subprocess
 import time
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import torch
@@ -50,20 +48,19 @@ def test_an_adapter_with_an_agent_and_stop_strings():
 def test_a_teacher_on_a_server_teaches_what_a_local_one_does():
     teacher, port = "HuggingFaceTB/SmolLM2-360M-Instruct", free_port()
     flags = ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--enable-scale-out", "--enforce-eager"]
-    small = ["run.steps=2", "batch.prompts_per_step=2", "data.eval=null", f"data.system_prompt={'Be brief. ' * 80}"]
+    small = ["run.steps=2", "batch.prompts_per_step=2", "data.eval=null"]
     variables = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with subprocess.Popen([PROGRAM, "serve", teacher, *flags], env=variables, start_new_session=True) as server:
         try:
             while server.poll() is None and not is_listening(port):
                 time.sleep(1)
             for name, overrides in {"served": [f"teacher.server=127.0.0.1:{port}"], "local": []}.items():
                 steadyrl.train(EXAMPLES / "teacher.yaml", [*small, *overrides, f"run.output={name}"], quiet=True)
-            counters = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
         finally:
             os.killpg(server.pid, signal.SIGKILL)
     for served, local in zip(metrics("served"), metrics("local"), strict=True):
         assert served["teacher_kl"] == pytest.approx(local["teacher_kl"], abs=1e-3)
-    assert float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", counters, re.MULTILINE)[1]) > 0
 
 
 def test_an_untied_model_samples_ahead_and_survives_a_killed_server():

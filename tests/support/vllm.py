@@ -16,7 +16,6 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import numpy as np
 import peft
 import torch
 import transformers
@@ -147,19 +146,19 @@ class StandIn:
         if settings["n"] > self.max_num_seqs or (settings.get("stop") and not settings["detokenize"]):
             raise Rejected(400, "n is above max_num_seqs, or stop strings come without detokenize")
         ids, pixels = self._expanded(body["token_ids"], body.get("content_parts") or ())
-        if "prompt_logprob_token_ids" in settings:
-            return {"prompt_token_ids": ids, "prompt_token_id_logprobs": self._scored(model, ids, pixels, settings)}
+        if "prompt_logprobs" in settings:
+            return {"prompt_token_ids": ids, "prompt_logprobs": self._scored(model, ids, pixels, settings)}
         model = self.cache.setdefault((body["model"], tuple(ids)), model)
         choices = [self._choice(model, ids, pixels, settings, index) for index in range(settings["n"])]
         return {"choices": choices[::-1], "prompt_token_ids": ids if body.get("return_token_ids") else None}
 
     def _scored(self, model, ids, pixels, settings):
-        """Row i holds the raw log-probs of its ids as the token after prompt_logprob_start + i."""
-        start, rows = settings.get("prompt_logprob_start") or 0, torch.tensor(settings["prompt_logprob_token_ids"])
-        if len(rows) != len(ids) - 1 - start:
-            raise Rejected(400, "prompt_logprob_token_ids has the wrong number of rows")
-        np.save(saved := io.BytesIO(), self._logits(model, ids, pixels)[start:-1].log_softmax(-1).gather(1, rows))
-        return base64.b64encode(saved.getvalue()).decode()
+        """Raw log-probs, by token id. The first token has none, nor have those up to prompt_logprob_start."""
+        if "prompt_logprob_start" in settings and self.version_number < "0.35":
+            raise Rejected(400, "prompt_logprob_start requires prompt_logprob_token_ids.")
+        start, table = settings.get("prompt_logprob_start", 0), self._logits(model, ids, pixels).log_softmax(-1)
+        scored = [{id_: {"logprob": float(row[id_])}} for id_, row in zip(ids[1:], table, strict=False)]
+        return [None] * (start + 1) + scored[start:]
 
     def _expanded(self, ids, parts):
         if not parts:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import steadyrl
-from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.errors import InputError
 from tests.inference.test_vllm import on_call
 from tests.support import reference, vision
 from tests.support.envs import Slides
@@ -169,15 +169,16 @@ def test_a_teacher_that_cannot_score_the_policys_ids_is_refused_before_a_run_sta
     train(overrides=["run.steps=1"], teacher=wider)
 
 
-def test_a_teacher_on_a_server_teaches_what_a_local_one_does(serve):
-    server = serve(teacher_folder(), dev_mode=False)
-    server.meddle = on_call("/inference/v1/generate", (3,), lambda: (503, {}))
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+def test_a_teacher_on_a_server_teaches_what_a_local_one_does(serve, version):
+    server = serve(teacher_folder(), dev_mode=False, version=version)
+    server.meddle = on_call("/inference/v1/generate", (5,), lambda: (503, {}))
     train("served", teacher={"server": server.url}, optimizer=STEADY)
     train("local", teacher=teacher_folder(), optimizer=STEADY)
     assert largest_difference("served/final", "local/final") < 1e-5
-    assert not any(body["sampling_params"]["skip_reading_prefix_cache"] for body in server.bodies())
+    assert {"skip_reading_prefix_cache" in body["sampling_params"] for body in server.bodies()} == {version == "0.35.0"}
     server.meddle = lambda route, body: (404, {}) if "generate" in route else None
-    with pytest.raises(RunError, match="--enable-scale-out"):
+    with pytest.raises(InputError, match="--enable-scale-out"):
         train("old", teacher={"server": server.url})
 
 

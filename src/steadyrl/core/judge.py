@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, JsonValue
 
 from steadyrl.core.fields import ONE_OR_MANY, Count, Section, Text, spelled
+from steadyrl.core.vllm import checked_url
 
 JUDGE = "judge"
 DEFAULT_KEY_VARIABLE = "JUDGE_API_KEY"
@@ -13,12 +14,8 @@ DEFAULT_KEY_VARIABLE = "JUDGE_API_KEY"
 
 def _base_url(text: str) -> str:
     """As OpenAI's client takes it."""
-    url = urlsplit(text.strip())
-    if "@" in url.netloc or url.query:
-        raise ValueError("may hold a secret, and the recipe is saved with the run. Put the key in a variable")
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in url.netloc:
-        raise ValueError("should be a URL such as http://127.0.0.1:8000/v1")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/chat/completions') or '/v1'}"
+    url = checked_url(text, "http://127.0.0.1:8000/v1", DEFAULT_KEY_VARIABLE).removesuffix("/chat/completions")
+    return url if urlsplit(url).path else f"{url}/v1"
 
 
 def _variable_name(text: str) -> str:

@@ -9,14 +9,20 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from steadyrl.core.fields import ONE_OR_MANY, Seconds, Section, Text, Whole
 
 
+def checked_url(text: str, example: str, key_variable: str) -> str:
+    """Without a slash at its end."""
+    url = urlsplit(text.strip())
+    if "@" in url.netloc or url.query:
+        raise ValueError(f"may hold a secret, and the recipe is saved with the run. Put the key in {key_variable}")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in url.netloc:
+        raise ValueError(f"should be a URL such as {example}")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+
+
 def server_url(text: str) -> str:
     """Without the /v1 that OpenAI clients want, since most of the routes used here lie above it."""
-    url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-    if "@" in url.netloc or url.query:
-        raise ValueError("may hold a secret, and the recipe is saved with the run. Put the key in VLLM_API_KEY")
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in url.netloc:
-        raise ValueError("should be a URL such as http://127.0.0.1:8000")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
+    text = text if "://" in text else f"http://{text.strip()}"
+    return checked_url(text, "http://127.0.0.1:8000", "VLLM_API_KEY").removesuffix("/v1")
 
 
 def _words(given: object) -> object:

@@ -120,7 +120,7 @@ def prepare(recipe: Recipe, objects: Mapping[str, Any], callbacks: Callbacks, tr
         teacher_server = None
         if recipe.teacher and recipe.teacher.server:
             teacher_server = running.enter_context(closing(ScoringServer(recipe.teacher, info, chat)))
-            teacher_server.admit()
+            teacher_server.admit(notify)
         doubts += doubts_about_teacher(teacher_info or teacher_server, tasks, recipe, tools)
         for finding in doubts:
             notify(finding)

@@ -1,16 +1,13 @@
 """Has a vLLM server score given tokens, as a teacher does. Its weights are never touched."""
 
 import asyncio
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from steadyrl.core.concurrency import Background, on_new_thread
-from steadyrl.core.episodes import Prompt
+from steadyrl.core.episodes import Prompt, Turn
 from steadyrl.core.errors import InputError, RunError, did_you_mean
+from steadyrl.core.findings import Finding, Notify
 from steadyrl.core.imitation import Teacher
 from steadyrl.core.text import excerpt
 from steadyrl.core.vllm import Vllm
@@ -33,11 +30,12 @@ class ScoringServer:
         self._server = Server(teacher.server, settings, "teacher")
         self.name, self._info, self._messages = teacher.name, info, Messages(info, chat)
         self.context_tokens: int | None = None
+        self._shares_prompts = True
 
     def close(self) -> None:
         self._server.close()
 
-    def admit(self) -> None:
+    def admit(self, notify: Notify) -> None:
         url = self._server.url
         try:
             served = {model["id"]: model for model in self._server.ask("/v1/models")["data"]}
@@ -46,6 +44,7 @@ class ScoringServer:
                 raise InputError(f"vLLM at {url} does not serve {self.name}. {did_you_mean(self.name, served)}")
             self.context_tokens = served[self.name].get("max_model_len")
             self._compare_vocabularies()
+            self._try_scoring(notify)
         except (LookupError, TypeError, StopIteration):
             raise InputError(f"{url} does not answer as vLLM 0.35 does. Check teacher.server.") from None
         except RunError as error:
@@ -64,6 +63,20 @@ class ScoringServer:
                     f"policy spells {excerpt(ours[at:][:40])}. {SAME_VOCABULARY}"
                 )
 
+    def _try_scoring(self, notify: Notify) -> None:
+        """Only a server that takes `prompt_logprob_start` stops reading its cache where the scored tokens begin."""
+        ids = tuple(self._info.tokenizer.encode("one two three four", add_special_tokens=False))
+        trial = MergedSequence((Turn(Prompt("", ids), ids, (0.0,) * len(ids), "length"),))
+        try:
+            self._score(trial, uses_cache=True)
+        except Refused as error:
+            if error.status != 400:
+                raise
+            self._shares_prompts = False
+            self._score(trial, uses_cache=False)
+            message = f"vLLM at {self._server.url} reads a prompt again for each rollout that it scores."
+            notify(Finding("teacher-repeats-prompts", "note", message, "Version 0.35 reads it once for each group."))
+
     def logprobs(self, sequences: Sequence[MergedSequence], uses_cache: bool = True) -> list[list[float]]:
         """Of each sampled token. One sequence of each prompt goes first, so that the others find it in the cache."""
         by_prompt: dict[Prompt, list[int]] = defaultdict(list)
@@ -74,7 +87,7 @@ class ScoringServer:
 
         async def score(index: int) -> None:
             async with places:
-                found[index] = await on_new_thread(self._score, sequences[index], uses_cache)
+                found[index] = await on_new_thread(self._score, sequences[index], uses_cache and self._shares_prompts)
 
         async def score_group(indices: list[int]) -> None:
             await score(indices[0])
@@ -88,29 +101,23 @@ class ScoringServer:
 
     def _score(self, sequence: MergedSequence, uses_cache: bool) -> list[float]:
         ids, first = sequence.ids, len(sequence.prompt.ids)
-        sampling = {
-            "max_tokens": 1,
-            "detokenize": False,
-            "prompt_logprob_start": first - 1,
-            "prompt_logprob_token_ids": [[id_] for id_ in ids[first:]],
-            "skip_reading_prefix_cache": not uses_cache,
-        }
+        sampling = {"max_tokens": 1, "detokenize": False, "prompt_logprobs": 0}
+        if uses_cache:
+            sampling |= {"prompt_logprob_start": first - 1, "skip_reading_prefix_cache": False}
         body = self._messages.request(Prompt("", ids, sequence.turns[-1].prompt.images), sampling)
         try:
             reply = self._server.ask("/inference/v1/generate", body | {"model": self.name})
-            seen = tuple(reply["prompt_token_ids"])
-            table = np.load(io.BytesIO(base64.b64decode(reply["prompt_token_id_logprobs"])), allow_pickle=False)
-            scored = zip(table[:, 0].tolist(), sequence.loss_mask[first:], strict=True)
-            values = [value for value, is_sampled in scored if is_sampled]
+            if tuple(reply["prompt_token_ids"]) != ids:
+                raise RunError(
+                    f"vLLM at {self._server.url} shows images in other tokens. Give it the same pixel limits."
+                )
+            scored = zip(ids, reply["prompt_logprobs"], sequence.loss_mask, strict=True)
+            values = [float(entry[str(id_)]["logprob"]) for id_, entry, is_sampled in scored if is_sampled]
         except Refused as error:
             advice = " Start the teacher with --enable-scale-out." if error.status == 404 else ""
-            raise RunError(f"{error}{advice}") from None
-        except (LookupError, TypeError, ValueError, EOFError):
-            raise RunError(f"vLLM at {self._server.url} scored no tokens. A teacher needs 0.32 or newer.") from None
-        if seen != ids:
-            raise RunError(
-                f"vLLM at {self._server.url} shows images in other tokens. Give it the policy's pixel limits."
-            )
+            raise Refused(f"{error}{advice}", error.status) from None
+        except (LookupError, TypeError, ValueError):
+            raise RunError(f"vLLM at {self._server.url} left tokens unscored. A teacher needs 0.32 or newer.") from None
         if max(values) > 1e-3:
             raise RunError(f"vLLM at {self._server.url} gave logits. Start the teacher without --logprobs-mode.")
         return values

@@ -66,7 +66,9 @@ class Server:
             reply = self._ask(route, body)
         except Unavailable as error:
             # The error that kills a server says more than the refused connections after it.
-            if self._first_failure is None:
+            # Of requests that run side by side, one may lose its connection just before another gets that error.
+            is_answer = str(error).startswith("vLLM at")
+            if self._first_failure is None or (is_answer and not self._first_failure.startswith("vLLM at")):
                 self._first_failure, self._failed_route = str(error), route
             first = self._first_failure
             raise Unavailable(first if first == str(error) else f"{first}\nAfter that: {error}") from None
