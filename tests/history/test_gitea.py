@@ -72,6 +72,7 @@ def gitea():
                 server.kill()
 
 
+@pytest.mark.slow
 def test_history_issues_and_commit_on_a_private_repository(gitea, repo, monkeypatch):
     address, token = gitea
     repo.commit({"old.yaml": easyr1_config(4)})

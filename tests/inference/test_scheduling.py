@@ -81,8 +81,7 @@ def sampled_ids(episodes):
     "family",
     [
         "llama",
-        "qwen3_5_text",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "bamba", "lfm2", "mamba")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", "gemma2", "bamba", "lfm2", "mamba")),
     ],
 )
 @settings(max_examples=10)

@@ -56,7 +56,9 @@ def run(policy, recipe, turns, advantages=ADVANTAGES, old=None, ref=None, notify
     return backward.sums, reference.gradient(policy.network.model)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset", [name if name in ("grpo", "dapo") else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
+)
 @settings(max_examples=20)
 @given(options=OPTIONS, seed=st.integers(0, 99), size=st.integers(1, 7), shared=st.booleans(), on_policy=st.booleans())
 def test_every_preset_and_option_gives_the_reference_gradient_under_any_split(

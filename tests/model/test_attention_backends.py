@@ -61,7 +61,7 @@ def weighted_sum(policy, turns, turns_per_pass):
 
 
 @pytest.mark.parametrize(("family", "shared"), CASES)
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_logprobs_and_gradients_equal_stock_transformers(family, shared, checkpointing):
     policy, stock = load(family, shared, gradient_checkpointing=checkpointing)
     turns = [turn for siblings in random_groups(seed=1) for turn in siblings]
